@@ -1,0 +1,79 @@
+"""What a format says about a checkpoint: which tensors it has, and where their bytes lie.
+
+The records are named tuples, since a checkpoint may need hundreds of thousands of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from .dtypes import DType, HostArray
+from .errors import CheckpointError
+from .files import File
+from .geometry import Box, Shape
+
+if TYPE_CHECKING:
+    from .stream import Stream
+
+# Reads a piece's stored bytes from the stream and yields its elements, in flat batches.
+Decoder: TypeAlias = Callable[["Stream", DType, int], Iterator[HostArray]]
+
+
+class Entry(NamedTuple):
+    """A tensor. Each of its boxes lies within its shape, but they may overlap or leave gaps."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    boxes: tuple[Box, ...]
+
+
+class Extent(NamedTuple):
+    """A range of a file under one checksum: the unit that is read and verified."""
+
+    file: File
+    offset: int
+    size: int
+    checksum: int | None  # CRC32C, unmasked
+    inflate: Callable[[bytes], bytes] | None = None
+
+
+class Piece(NamedTuple):
+    """One stored box of a tensor: the unit that is copied.
+
+    `offset` and `size` count bytes within the extent, after inflation. Without a decoder they
+    hold the row-major little-endian items. Pieces that share an Extent object never overlap.
+    """
+
+    box: Box
+    extent: Extent
+    offset: int
+    size: int
+    decoder: Decoder | None = None
+
+
+class Catalog(ABC):
+    """An open checkpoint of some format. Its methods may be called from several threads."""
+
+    format: str
+    path: str
+    files: Sequence[File]
+    names: Collection[str]
+    # Faults that hide some of the names, such as a lost shard. The rest can still be read.
+    damage: Sequence[CheckpointError] = ()
+
+    @abstractmethod
+    def entry(self, name: str) -> Entry:
+        """Describe one of `names`, or raise if its metadata is faulty."""
+
+    @abstractmethod
+    def locate(self, entry: Entry, index: int) -> Piece:
+        """Find the bytes of `entry.boxes[index]`, which is not empty. This may read a little."""
+
+
+def decode_name(stored: bytes) -> str:
+    return stored.decode("utf-8", "surrogateescape")
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")

@@ -1,0 +1,224 @@
+"""The public way to read: `open`, `load` and `Checkpoint`."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self, TypeAlias, TypeVar
+
+import numpy.typing as npt
+
+from . import backends, formats, geometry, regions, targets
+from .catalog import Catalog, Entry
+from .dtypes import Array, NumpyDType, after_cast, cast_target
+from .errors import CheckpointError, MismatchError, UnknownTensorError, suggest
+from .execute import Progress, execute, releases_on_error
+from .plan import select
+
+Path: TypeAlias = str | os.PathLike[str]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A tensor's metadata."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: NumpyDType  # of the array that reading gives
+    stored_dtype: str  # the file's word, which tells "string" from "variant", "qint8" from "int8"
+    slices: tuple[tuple[slice, ...], ...]  # a numpy index for each saved slice
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the array. For strings and variants, that counts only the references."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Checkpoint(Mapping[str, TensorInfo]):
+    """An open checkpoint: a mapping from names to metadata, which any thread may read from."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._closed = False
+        self.path = catalog.path
+        self.format = catalog.format
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        _, shape, dtype, boxes = self._entry(name)
+        slices = tuple(map(geometry.as_slices, boxes))
+        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalog.names
+
+    def __iter__(self) -> Iterator[str]:
+        self._check_complete()
+        return iter(self._catalog.names)
+
+    def __len__(self) -> int:
+        self._check_complete()
+        return len(self._catalog.names)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path!r}: {self.format}, {len(self._catalog.names)} tensors>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the files. The metadata stays available."""
+        self._closed = True
+        for file in self._catalog.files:
+            file.close()
+
+    @releases_on_error
+    def read(
+        self,
+        name: str,
+        region: regions.Region = None,
+        *,
+        device: str = "auto",
+        dtype: npt.DTypeLike | None = None,
+        out: Array | None = None,
+        verify: bool = True,
+        progress: Progress | None = None,
+    ) -> Array:
+        """Read a tensor, or a region of it, into a new array or into `out`.
+
+        >>> ckpt.read("emb", np.s_[1000:2000, :], device="cuda:1", dtype="bfloat16")
+
+        `out` may have any strides. It sets the device and the dtype.
+        """
+        self._check_open()
+        entry, cast = self._entry(name), cast_target(dtype)
+        box, shape = regions.resolve(region, entry.shape)
+        selection = select(self._catalog, entry, box)
+        result_type = after_cast(entry.dtype.numpy, cast)
+        if out is None:
+            (out,) = targets.allocate(backends.choose(device), [(shape, result_type)])
+        else:
+            self._check_out(entry, shape, out, device, None if cast is None else result_type)
+        # Putting back axes of size 1 never copies.
+        view = out if len(shape) == len(box) else out.reshape(geometry.shape_of(box))
+        execute(targets.plans([(selection, view)], verify), progress)
+        return out
+
+    @releases_on_error
+    def load(
+        self,
+        names: Iterable[str] | None = None,
+        device: str = "auto",
+        dtype: npt.DTypeLike | None = None,
+        verify: bool = True,
+        *,
+        progress: Progress | None = None,
+    ) -> dict[str, Array]:
+        """Read many tensors in one pass over the files; see `gpuckpt.load`."""
+        self._check_open()
+        backend, cast = backends.choose(device), cast_target(dtype)
+        names = dict.fromkeys(
+            self if names is None else [names] if isinstance(names, str) else names
+        )
+        selections = [select(self._catalog, self._entry(name)) for name in names]
+        specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
+        arrays = targets.allocate(backend, specs)
+        execute(targets.plans(list(zip(selections, arrays)), verify), progress)
+        return dict(zip(names, arrays))
+
+    def verify(self, *, progress: Progress | None = None) -> None:
+        """Check the structure and checksums of everything, in bounded memory.
+
+        Raises one CheckpointError whose `problems` lists all the damage.
+        """
+        self._check_open()
+        selections, problems = self._each(lambda name: select(self._catalog, self._entry(name)))
+        requests = [(selection, None) for selection in selections]
+        execute(targets.plans(requests, verify=True), progress, problems)
+        if problems:
+            problems.sort(key=lambda problem: problem.tensor or "")
+            raise CheckpointError.of(problems, self.path)
+
+    def survey(self) -> tuple[list[TensorInfo], list[CheckpointError]]:
+        """List what a damaged checkpoint still describes, and the faults in its metadata."""
+        return self._each(self.__getitem__)
+
+    def _each(self, function: Callable[[str], _T]) -> tuple[list[_T], list[CheckpointError]]:
+        results, problems = [], list(self._catalog.damage)
+        for name in self._catalog.names:
+            try:
+                results.append(function(name))
+            except CheckpointError as error:
+                problems.append(error)
+        return results, problems
+
+    def _entry(self, name: str) -> Entry:
+        catalog = self._catalog
+        if name not in catalog.names:
+            if not isinstance(name, str):
+                raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
+            hint = suggest(name, catalog.names)
+            if catalog.damage:
+                hint += f"; it may be in {catalog.damage[0]}"
+            raise UnknownTensorError(f"not in the checkpoint{hint}", self.path, name)
+        try:
+            return catalog.entry(name)
+        except CheckpointError as error:
+            raise error.at(self.path, name) from None
+
+    def _check_out(
+        self, entry: Entry, shape: geometry.Shape, out: Array, device: str, dtype: NumpyDType | None
+    ) -> None:
+        targets.check_writable(out)
+        if device != "auto" and backends.choose(device) is not backends.owner(out):
+            raise ValueError(f"device is {device!r}, but out is on {backends.owner(out).name}")
+        if dtype is not None and dtype != out.dtype:
+            raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
+        try:
+            targets.check_fits(entry, shape, out.shape, out.dtype)
+        except MismatchError as error:
+            raise error.at(self.path) from None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the checkpoint is closed")
+
+    def _check_complete(self) -> None:
+        # A list of names that silently lacks a lost shard's would pass for the whole model.
+        if self._catalog.damage:
+            damage = [CheckpointError(e.cause, e.file) for e in self._catalog.damage]
+            raise CheckpointError.of(damage, self.path)
+
+
+def open(path: Path) -> Checkpoint:
+    """Open a checkpoint, reading only its metadata.
+
+    >>> with gpuckpt.open("model.ckpt") as ckpt:
+    ...     print(ckpt["emb"].shape)
+
+    `path` is the checkpoint's prefix, any of its files, or its folder.
+    """
+    return Checkpoint(formats.open_catalog(os.fsdecode(path)))
+
+
+def load(
+    path: Path,
+    names: Iterable[str] | None = None,
+    device: str = "auto",
+    dtype: npt.DTypeLike | None = None,
+    verify: bool = True,
+    *,
+    progress: Progress | None = None,
+) -> dict[str, Array]:
+    """Read a checkpoint's tensors, or those in `names`, as CuPy or numpy arrays.
+
+    >>> tensors = gpuckpt.load("model.ckpt", device="cuda", dtype="bfloat16")
+
+    `dtype` casts the float16, bfloat16, float32 and float64 tensors, and no others.
+    `progress(done, total)` is called with counts of bytes.
+    """
+    with open(path) as checkpoint:
+        return checkpoint.load(names, device, dtype, verify, progress=progress)

@@ -1,0 +1,43 @@
+"""Restore a checkpoint into memory, and report the device and the speed."""
+
+import argparse
+import time
+
+from .. import backends, checkpoint
+from ..dtypes import FLOATS, Array
+from ..text import counted, size_text
+from .terminal import OK, add_path, progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_path(parser)
+    parser.add_argument("names", nargs="*", help="the tensors to load (default: all)")
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    parser.add_argument("--dtype", choices=FLOATS, help="cast the floating-point tensors")
+    parser.add_argument("--no-verify", action="store_true", help="skip the checksums")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = backends.choose(arguments.device).name  # starts CUDA before the clock does
+    with progress_bar("load") as progress:
+        start = time.perf_counter()
+        tensors = checkpoint.load(
+            arguments.path,
+            arguments.names or None,
+            device,
+            arguments.dtype,
+            verify=not arguments.no_verify,
+            progress=progress,
+        )
+        seconds = time.perf_counter() - start
+    size = sum(map(_size, tensors.values()))
+    print(
+        f"Loaded {counted(len(tensors), 'tensor')}, {size_text(size)}, to {device} in "
+        f"{seconds:.3f} s ({size / seconds / 1e9:.2f} GB/s); "
+        f"checksums {'skipped' if arguments.no_verify else 'verified'}"
+    )
+    return OK
+
+
+def _size(array: Array) -> int:
+    return sum(map(len, array.reshape(-1))) if array.dtype.hasobject else int(array.nbytes)

@@ -1,0 +1,36 @@
+"""What the commands share: exit statuses, common arguments and the progress bar."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from ..errors import printable
+from ..execute import Progress
+
+OK, FOUND, COULD_NOT_RUN = 0, 1, 2
+
+
+def add_path(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="the checkpoint's prefix, one of its files, or its folder")
+
+
+def complain(message: object) -> None:
+    print(f"gpuckpt: {printable(str(message))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Progress | None]:
+    """Provide a callback that draws a bar, or None if no terminal would show it."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, unit="B", unit_scale=True, leave=False) as bar:
+
+        def draw(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield draw

@@ -1,0 +1,94 @@
+"""The exceptions, and the escaping that keeps text from a file inert when it is printed."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Self
+
+
+def printable(text: str) -> str:
+    """Return `text` with control characters and undecodable bytes spelled as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _escape(char) for char in text)
+
+
+def _escape(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # how surrogateescape holds a byte that is not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return ascii(char)[1:-1]
+
+
+def listed(items: Iterable[str], most: int = 6) -> str:
+    """Join quoted names for a message, shortening a long list."""
+    names = list(items)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"'{name}'" for name in names[:most]) + more
+
+
+class CheckpointError(Exception):
+    """A checkpoint is missing or damaged, or does not match what was asked of it.
+
+    `cause` says what is wrong, `file` and `tensor` say where (or are None), and `problems` holds
+    the single errors when several were found together.
+    """
+
+    def __init__(self, cause: str, file: str | None = None, tensor: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.file = file
+        self.tensor = tensor
+        self._parts: tuple[CheckpointError, ...] = ()
+
+    @classmethod
+    def of(cls, problems: Sequence["CheckpointError"], file: str) -> "CheckpointError":
+        """Return one error that stands for all of `problems`."""
+        if len(problems) == 1:
+            return problems[0]
+        error = cls(f"{len(problems)} problems", file)
+        error._parts = tuple(problems)
+        return error
+
+    @property
+    def problems(self) -> tuple["CheckpointError", ...]:
+        return self._parts or (self,)
+
+    def at(self, file: str | None = None, tensor: str | None = None) -> Self:
+        """Fill in the place, where the code that raised the error did not know it."""
+        self.file = file if self.file is None else self.file
+        self.tensor = tensor if self.tensor is None else self.tensor
+        return self
+
+    def __str__(self) -> str:
+        file = "" if self.file is None else f"{self.file}: "
+        tensor = "" if self.tensor is None else f"tensor '{self.tensor}': "
+        return "\n  ".join([printable(file + tensor + self.cause), *map(str, self._parts)])
+
+
+class NotFoundError(CheckpointError):
+    """A path does not name exactly one checkpoint."""
+
+
+class UnknownTensorError(CheckpointError, KeyError):
+    """The checkpoint has no tensor of that name."""
+
+
+class MismatchError(CheckpointError, ValueError):
+    """A destination's shape or dtype does not fit the stored tensor."""
+
+
+class DeviceError(RuntimeError):
+    """A GPU was asked for and cannot be used."""
+
+
+def suggest(name: str, names: Collection[str]) -> str:
+    """Return a clause that offers the names that `name` may have meant, or nothing."""
+    # Graphs call a variable `w:0`, and its partitions `w/part_3`; checkpoints store `w`.
+    stem = re.sub(r"(/part_\d+)?(:\d+)?$", "", name)
+    near = [n for n in (stem, stem + "/.ATTRIBUTES/VARIABLE_VALUE") if n in names]
+    if not near:
+        # difflib is slow, so it sees only the names that share the most words with this one.
+        words = set(re.findall(r"[^\W_]+", name))
+        likely = sorted(names, key=lambda other: -sum(word in other for word in words))
+        near = difflib.get_close_matches(name, likely[:500])
+    return f"; did you mean {listed(near)}?" if near else ""

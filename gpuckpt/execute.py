@@ -1,0 +1,228 @@
+"""Run a plan on several threads: read, checksum, and hand the bytes to a backend's lanes."""
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeAlias, TypeVar
+
+from . import geometry
+from .backends.base import Backend, Lane
+from .catalog import Extent
+from .crc import combine, crc32c
+from .dtypes import HostArray
+from .errors import CheckpointError, listed
+from .plan import Chunk, Decoding, Job, Plan, Segment, Wanted, copies_of
+from .stream import Stream, checksum_error, raw_items
+
+Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_SMALLEST_CHUNK = 1 << 16
+_WORTH_A_THREAD = 1 << 20
+
+
+def execute(
+    work: Sequence[tuple[Backend, Plan]],
+    progress: Progress | None = None,
+    damage: list[CheckpointError] | None = None,
+) -> None:
+    """Run each plan on its backend. No thread or stream is still working when this ends.
+
+    Faults in the files are raised, or added to `damage` if that is given. `progress` is called
+    on the calling thread.
+    """
+    total = sum(plan.size for _, plan in work)
+    done = 0
+    for backend, plan in work:
+        count = max(1, min(backend.workers, plan.size // _WORTH_A_THREAD))
+        # Small loads get small buffers, since pinning memory is slow, and still use every lane.
+        share = 1 << (plan.size // count).bit_length()
+        limit = min(backend.chunk_bytes, max(share, _SMALLEST_CHUNK))
+        report = progress and functools.partial(_report, progress, done, plan.size, total)
+        with backend.lanes(count, limit) as lanes:
+            _Run(plan, limit, damage).run(lanes, report)
+        for file in plan.files:
+            file.check_unchanged()
+        done += plan.size
+    if progress:
+        progress(total, total)
+
+
+def _report(progress: Progress, before: int, size: int, total: int, done: int) -> None:
+    progress(before + min(done, size), total)
+
+
+def releases_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keep a traceback from holding a failed call's arrays, which would starve the retry."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            for problem in {error, *getattr(error, "problems", ())}:
+                link: BaseException | None = problem
+                while link is not None:
+                    traceback.clear_frames(link.__traceback__)
+                    link = link.__context__
+            raise
+
+    return call
+
+
+class _Run:
+    """What the workers of one plan share."""
+
+    def __init__(self, plan: Plan, limit: int, damage: list[CheckpointError] | None) -> None:
+        self._jobs = plan.jobs(limit)
+        self._verify, self._limit, self._damage = plan.verify, limit, damage
+        self._lock = threading.Lock()
+        self._error: BaseException | None = None
+        self._done = 0
+        # For extents that span chunks: the bytes hashed so far, and (position, size, crc) of each.
+        self._hashed: dict[int, tuple[int, list[tuple[int, int, int]], set[str]]] = {}
+
+    def run(self, lanes: Sequence[Lane], report: Callable[[int], None] | None) -> None:
+        if len(lanes) == 1:
+            self._work(lanes[0], report)
+        else:
+            self._run_threads(lanes, report)
+        if self._error:
+            raise self._error
+
+    def _run_threads(self, lanes: Sequence[Lane], report: Callable[[int], None] | None) -> None:
+        # A worker holds its lock while it uses its lane. Waiting on these is safe against
+        # Ctrl-C, which can make Thread.start and Thread.join lose track of a running thread.
+        busy = [threading.RLock() for _ in lanes[1:]]
+        threads = [
+            threading.Thread(target=self._help, args=pair, name="gpuckpt")
+            for pair in zip(lanes[1:], busy)
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            self._work(lanes[0], report)
+        except BaseException as error:
+            self._error = self._error or error
+        while busy:
+            try:
+                with busy[-1]:
+                    busy.pop()
+            except BaseException as error:
+                self._error = self._error or error
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
+
+    def _help(self, lane: Lane, busy: threading.RLock) -> None:
+        with busy:
+            self._work(lane, None)
+
+    def _work(self, lane: Lane, report: Callable[[int], None] | None) -> None:
+        try:
+            with lane:
+                while job := self._next():
+                    try:
+                        if isinstance(job, Chunk):
+                            self._read(job, lane)
+                        else:
+                            self._decode(job, lane)
+                    except CheckpointError as error:
+                        self._found(error)
+                    if report:
+                        report(self._done)
+        except BaseException as error:
+            self._error = self._error or error
+
+    def _next(self) -> Job | None:
+        with self._lock:
+            job = None if self._error else next(self._jobs, None)
+            if job:
+                self._done += job.size if isinstance(job, Chunk) else job.extent.size
+            return job
+
+    def _found(self, error: CheckpointError) -> None:
+        if self._damage is None:
+            raise error
+        self._damage.append(error)
+
+    def _read(self, chunk: Chunk, lane: Lane) -> None:
+        file, size, segments = chunk
+        buffers = lane.buffers(segments)
+        try:
+            file.read_into(segments[0].position, buffers, size)
+        except CheckpointError as error:
+            raise error.at(tensor=segments[0].tensor) from None
+        if self._verify:
+            self._hash(segments, buffers)
+        lane.deliver(segments, buffers)
+
+    def _hash(self, segments: Sequence[Segment], buffers: Sequence[HostArray]) -> None:
+        first = crc = 0
+        for index, (_, size, extent, _, _) in enumerate(segments, 1):
+            if extent is not None:
+                crc = crc32c(buffers[index - 1], crc)
+                if index < len(segments) and segments[index].extent is extent:
+                    continue
+                if size != extent.size or crc != extent.checksum:
+                    self._account(extent, segments[first:index], crc)
+            first, crc = index, 0
+
+    def _account(self, extent: Extent, run: Sequence[Segment], crc: int) -> None:
+        """Note the checksum of a run of segments, and judge the extent if that completes it."""
+        size = run[-1].position + run[-1].size - run[0].position
+        with self._lock:
+            hashed, parts, names = self._hashed.pop(id(extent), (0, [], set()))
+            parts.append((run[0].position, size, crc))
+            names.update(segment.tensor for segment in run if segment.tensor is not None)
+            if hashed + size < extent.size:
+                self._hashed[id(extent)] = hashed + size, parts, names
+                return
+        parts.sort()
+        crc = parts[0][2]
+        for _, size, part in parts[1:]:
+            crc = combine(crc, part, size)
+        if crc != extent.checksum:
+            self._found(_blame(checksum_error(extent, crc), sorted(names)))
+
+    def _decode(self, job: Decoding, lane: Lane) -> None:
+        names = sorted({wanted.entry.name for wanted in job.wanted})
+        try:
+            stream = Stream(job.extent, self._verify)
+            for wanted in job.wanted:
+                stream.enter(wanted.piece.offset, wanted.piece.size)
+                self._decode_piece(stream, wanted, lane)
+            if not self._error:
+                stream.finish()
+        except CheckpointError as error:
+            raise _blame(error.at(job.extent.file.path), names) from None
+
+    def _decode_piece(self, stream: Stream, wanted: Wanted, lane: Lane) -> None:
+        box, dtype = wanted.piece.box, wanted.entry.dtype
+        shape, count, itemsize = geometry.shape_of(box), geometry.volume(box), dtype.numpy.itemsize
+        strides = geometry.row_major(shape, itemsize)
+        origin = tuple((-start, 0) for start, _ in box)
+        step, done = self._limit // itemsize, 0
+        for batch in (wanted.piece.decoder or raw_items)(stream, dtype, count):
+            if self._error:
+                return
+            if done + len(batch) > count:
+                raise CheckpointError(f"damaged data: it holds more than its {count:,} values")
+            for start in range(0, len(batch), step):
+                values, copies = batch[start : start + step], []
+                for part in geometry.boxes_between(shape, done, done + len(values)):
+                    offset = geometry.offset_of(part, strides) - done * itemsize
+                    copies += copies_of(geometry.relative(part, origin), offset, strides, wanted)
+                lane.put(values, copies)
+                done += len(values)
+        if done < count:
+            raise CheckpointError(f"damaged data: it holds {done:,} of its {count:,} values")
+
+
+def _blame(error: CheckpointError, names: Sequence[str]) -> CheckpointError:
+    if len(names) > 1:
+        error.cause += f" (the same block also holds {listed(names[1:])})"
+    return error.at(tensor=names[0])

@@ -1,0 +1,143 @@
+"""TensorFlow's V1 format: one table, or several as shards.
+
+    empty key  SavedTensorSlices{meta}: each tensor's shape, dtype and the slices in this file
+    slice key  SavedTensorSlices{data: SavedSlice{data: TensorProto}}: the values of one slice
+
+The only checksum is that of a table block, which small tensors share.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from .. import dtypes
+from ..catalog import Catalog, Entry, Piece, decode_name, encode_name
+from ..errors import CheckpointError
+from ..files import open_files
+from ..geometry import Box, describe, volume
+from ..pb import checkpoint_pb2 as pb
+from ..sources import Source
+from . import slices, wire
+from .table import Table, write_table
+from .tensor_proto import is_varint, locate_values
+
+_DATA, _VALUES = 2, 3  # SavedTensorSlices.data and SavedSlice.data
+_MAX_RECORD = (1 << 31) - 1024  # protobuf's limit, less room for the fields around the values
+# The types that TensorFlow can restore from this format.
+WRITABLE = frozenset(
+    "float16 float32 float64 complex64 complex128 bool string "  # noqa: SIM905
+    "int8 int16 int32 int64 uint8 uint16 qint8 quint8 qint32".split()
+)
+
+
+def read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
+    """Parse the value of a shard's empty key."""
+    record = wire.parse(pb.SavedTensorSlices, value or b"")
+    if not record.HasField("meta"):
+        raise CheckpointError(
+            "the table has no list of tensors; if it is a V2 index, its name must end in .index"
+        )
+    slices.check_version(record.meta.versions)
+    return record.meta
+
+
+class V1Catalog(Catalog):
+    format = "tf-v1"
+
+    def __init__(self, path: str, shards: Sequence[str]) -> None:
+        self.path, self.files = path, open_files(shards)
+        self._listings: dict[str, list[tuple[Table, pb.SavedSliceMeta]]] = {}
+        self._slices: dict[str, list[tuple[Table, slices.Slice]]] = {}
+        damage = []
+        for file in self.files:
+            try:
+                table = Table(file)
+                for tensor in read_meta(table.get(b"")).tensor:
+                    if tensor.slice:
+                        name = decode_name(tensor.name)
+                        self._listings.setdefault(name, []).append((table, tensor))
+            except CheckpointError as error:
+                damage.append(error.at(file.path))
+        if len(damage) == len(shards):
+            raise CheckpointError.of(damage, path)
+        self.names, self.damage = dict.fromkeys(sorted(self._listings)), damage
+
+    def entry(self, name: str) -> Entry:
+        listings = self._listings[name]
+        kinds = [(slices.parse_shape(t.shape), dtypes.from_enum(t.type)) for _, t in listings]
+        shape, dtype = kinds[0]
+        for (table, _), (other_shape, other_dtype) in zip(listings, kinds):
+            if (other_shape, other_dtype) != (shape, dtype):
+                raise CheckpointError(
+                    f"it is {other_dtype.name} {list(other_shape)} here, but {dtype.name} "
+                    f"{list(shape)} in {listings[0][0].file.path}; are two saves mixed?",
+                    table.file.path,
+                )
+        stored = [(table, slices.parse_slice(s)) for table, t in listings for s in t.slice]
+        self._slices[name] = stored
+        return Entry(name, shape, dtype, tuple(slices.box_of(s, shape) for _, s in stored))
+
+    def locate(self, entry: Entry, index: int) -> Piece:
+        table, stored = self._slices[entry.name][index]
+        try:
+            found = table.find(slices.slice_key(encode_name(entry.name), stored))
+            if not found:
+                where = describe(entry.boxes[index])
+                raise CheckpointError(f"damaged data: the slice {where} is listed but not stored")
+            extent, block, start, stop = found
+            start, stop = wire.submessage(block, start, stop, _DATA)
+            start, stop = wire.submessage(block, start, stop, _VALUES)
+            return locate_values(extent, block, start, stop, entry.dtype, entry.boxes[index])
+        except CheckpointError as error:
+            raise error.at(table.file.path) from None
+
+
+def write_shard(out: BinaryIO, parts: Sequence[tuple[Source, Box]]) -> None:
+    """Write one V1 file that holds the given boxes."""
+    tensors: dict[str, pb.SavedSliceMeta] = {}
+    keyed = {}
+    for source, box in parts:
+        name, stored = encode_name(source.name), slices.slice_of(box, source.shape)
+        if source.name not in tensors:
+            shape, enum = slices.encode_shape(source.shape), source.dtype.as_datatype_enum
+            tensors[source.name] = pb.SavedSliceMeta(name=name, shape=shape, type=enum)  # type: ignore[arg-type]
+        tensors[source.name].slice.append(slices.slice_proto(stored))
+        keyed[slices.slice_key(name, stored)] = source, box
+    listing = pb.SavedTensorSliceMeta(tensor=tensors.values(), versions=slices.VERSION)
+    meta = pb.SavedTensorSlices(meta=listing).SerializeToString()
+    records = ((key, *_record(*keyed[key])) for key in sorted(keyed))
+    write_table(out, itertools.chain([(b"", len(meta), [meta])], records))
+
+
+def _record(source: Source, box: Box) -> tuple[int, Iterator[Any]]:
+    """Return the size and the parts of a slice's table value."""
+    dtype = source.dtype
+    if is_varint(dtype) or dtype.numpy.hasobject:
+        size = sum(len(part) for part in _encoded(source.quietly(), box))
+    else:
+        size = volume(box) * dtype.numpy.itemsize
+    head = wire.sized_header(dtype.field, size) if size and not dtype.numpy.hasobject else b""
+    stored = slices.slice_proto(slices.slice_of(box, source.shape))
+    label = pb.SavedSlice(name=encode_name(source.name), slice=stored).SerializeToString()
+    head = label + wire.sized_header(_VALUES, len(head) + size) + head
+    head = wire.sized_header(_DATA, len(head) + size) + head
+    if len(head) + size > _MAX_RECORD:
+        raise ValueError(
+            f"tensor {source.name!r}: a V1 slice holds under 2 GiB, and this one takes "
+            f"{size:,} bytes; give it more partitions, or use format='tf'"
+        )
+    return len(head) + size, itertools.chain([head], _encoded(source, box))
+
+
+def _encoded(source: Source, box: Box) -> Iterator[Any]:
+    dtype = source.dtype
+    if dtype.numpy.hasobject:
+        for block in source.blocks(box):
+            yield from (wire.sized_header(dtype.field, len(string)) + string for string in block)
+    elif is_varint(dtype):
+        word = f"{'i' if dtype.numpy.kind == 'i' else 'u'}{dtype.numpy.itemsize}"
+        # Encoding takes up to a hundred bytes a value, so it works on short blocks.
+        for block in source.blocks(box, dtype.numpy.itemsize << 17):
+            yield wire.encode_varints(block.view(word))
+    else:
+        yield from source.blocks(box)

@@ -1,0 +1,143 @@
+"""TensorFlow's V2 format, the tensor bundle.
+
+    PREFIX.index                 a table: the empty key holds a BundleHeaderProto, and each
+                                 tensor's name a BundleEntryProto
+    PREFIX.data-00000-of-00002   bare payloads, at any alignment
+
+The entry of a sliced tensor lists its slices, and each of those has an entry under its slice key.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import BinaryIO
+
+from .. import dtypes, geometry
+from ..catalog import Catalog, Decoder, Entry, Extent, Piece, decode_name, encode_name
+from ..crc import crc32c, mask, unmask
+from ..errors import CheckpointError
+from ..files import LFS_POINTER, open_files
+from ..geometry import Box
+from ..pb import checkpoint_pb2 as pb
+from ..sources import Source
+from ..stream import raw_items
+from . import slices, wire
+from .names import MAX_SHARDS, data_paths
+from .strings import joined_strings, variants, write_strings
+from .table import Table, write_table
+
+_Stored = tuple[int, int, int, int]  # shard, offset, size, masked checksum
+
+
+class V2Catalog(Catalog):
+    format = "tf"
+
+    def __init__(self, prefix: str) -> None:
+        self.path = prefix + ".index"
+        (index,) = open_files([self.path])
+        try:
+            items = Table(index).read_all()
+        finally:
+            index.close()
+        header = wire.parse(pb.BundleHeaderProto, items.pop(b"", b""))
+        slices.check_version(header.version)
+        if not 0 < header.num_shards <= MAX_SHARDS and (items or header.num_shards):
+            raise CheckpointError(f"it is not a V2 index: it counts {header.num_shards} shards")
+        if header.endianness not in (header.LITTLE, header.BIG):
+            raise CheckpointError(f"its byte order, {header.endianness}, is unknown")
+        self._swap = header.endianness == header.BIG
+        self.files = open_files(data_paths(prefix, header.num_shards))
+        index.check_unchanged()  # else the data files may be those of a later save
+        for file in self.files:
+            # A pointer can be longer than the few bytes that it stands for.
+            if 100 < file.size < 200 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
+                file.fault, file.size = file.error("").cause, 0
+        is_slice = slices.SLICE_KEY.match
+        self._items = items
+        self._entries = {decode_name(k): v for k, v in items.items() if k[0] or not is_slice(k)}
+        self._stored: dict[str, _Stored | list[slices.Slice]] = {}
+        self.names = self._entries.keys()
+
+    def entry(self, name: str) -> Entry:
+        proto = wire.parse(pb.BundleEntryProto, self._entries[name])
+        shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
+        if proto.slices:
+            self._stored[name] = stored = [slices.parse_slice(s) for s in proto.slices]
+            return Entry(name, shape, dtype, tuple(slices.box_of(s, shape) for s in stored))
+        self._stored[name] = proto.shard_id, proto.offset, proto.size, proto.crc32c
+        return Entry(name, shape, dtype, (geometry.whole(shape),))
+
+    def locate(self, entry: Entry, index: int) -> Piece:
+        stored, box = self._stored[entry.name], entry.boxes[index]
+        if isinstance(stored, list):
+            stored = self._slice_entry(entry, stored[index], box)
+        shard, offset, size, checksum = stored
+        if not 0 <= shard < len(self.files):
+            raise CheckpointError(f"it is said to lie in shard {shard} of {len(self.files)}")
+        decoder = self._decoder(entry.dtype)
+        return Piece(
+            box, Extent(self.files[shard], offset, size, unmask(checksum)), 0, size, decoder
+        )
+
+    def _slice_entry(self, entry: Entry, stored: slices.Slice, box: Box) -> _Stored:
+        value = self._items.get(slices.slice_key(encode_name(entry.name), stored))
+        if value is None:
+            raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
+        proto = wire.parse(pb.BundleEntryProto, value)
+        shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
+        if (shape, dtype) != (geometry.shape_of(box), entry.dtype):
+            raise CheckpointError(
+                f"the {entry.dtype.name} slice {geometry.describe(box)} is stored as "
+                f"{dtype.name} {list(shape)}"
+            )
+        return proto.shard_id, proto.offset, proto.size, proto.crc32c
+
+    def _decoder(self, dtype: dtypes.DType) -> Decoder | None:
+        if dtype.name == "string":
+            return partial(joined_strings, swap=self._swap)
+        if dtype.name == "variant":
+            if self._swap:
+                raise CheckpointError("variants are not defined for a big-endian bundle")
+            return variants
+        return partial(raw_items, swap=self._swap) if self._swap or dtype.bits else None
+
+
+def write_data(
+    out: BinaryIO, shard: int, parts: Sequence[tuple[Source, Box]]
+) -> list[tuple[Source, Box, _Stored]]:
+    """Write one data file, and return where each box went."""
+    placed = []
+    offset = 0
+    for source, box in parts:
+        if source.dtype.name == "string":
+            crc = write_strings(out.write, source.quietly().blocks(box), source.blocks(box))
+            size = out.tell() - offset
+        else:
+            crc = size = 0
+            for block in source.blocks(box):
+                crc = crc32c(block, crc)
+                size += out.write(block)
+        placed.append((source, box, (shard, offset, size, mask(crc))))
+        offset += size
+    return placed
+
+
+def write_index(out: BinaryIO, shards: int, placed: Iterable[tuple[Source, Box, _Stored]]) -> None:
+    entries: dict[bytes, pb.BundleEntryProto] = {}
+    for source, box, (shard, offset, size, crc) in placed:
+        key = name = encode_name(source.name)
+        if box != geometry.whole(source.shape):
+            stored = slices.slice_of(box, source.shape)
+            key = slices.slice_key(name, stored)
+            if name not in entries:
+                entries[name] = _entry(source, source.shape)
+            entries[name].slices.append(slices.slice_proto(stored))
+        entries[key] = entry = _entry(source, geometry.shape_of(box))
+        entry.shard_id, entry.offset, entry.size, entry.crc32c = shard, offset, size, crc
+    header = pb.BundleHeaderProto(num_shards=shards, version=slices.VERSION)
+    values = {key: proto.SerializeToString() for key, proto in [(b"", header), *entries.items()]}
+    write_table(out, ((key, len(values[key]), [values[key]]) for key in sorted(values)))
+
+
+def _entry(source: Source, shape: geometry.Shape) -> pb.BundleEntryProto:
+    enum = source.dtype.as_datatype_enum
+    return pb.BundleEntryProto(dtype=enum, shape=slices.encode_shape(shape))  # type: ignore[arg-type]

@@ -1,0 +1,153 @@
+"""Arithmetic on boxes. A box is a (start, stop) pair for each axis, and a scalar's box is ()."""
+
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[tuple[int, int], ...]
+
+
+@lru_cache(maxsize=4096)
+def whole(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+@lru_cache(maxsize=4096)
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def describe(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
+
+
+def intersect(a: Box, b: Box) -> Box | None:
+    """Return the box that `a` and `b` share, or None if they share no element."""
+    shared = tuple((max(a0, b0), min(a1, b1)) for (a0, a1), (b0, b1) in zip(a, b))
+    return shared if all(start < stop for start, stop in shared) else None
+
+
+def bounding(boxes: Sequence[Box]) -> Box:
+    return tuple((min(s for s, _ in axis), max(e for _, e in axis)) for axis in zip(*boxes))
+
+
+def relative(box: Box, outer: Box) -> Box:
+    """Return `box` as seen from the first corner of `outer`."""
+    return tuple((start - base, stop - base) for (start, stop), (base, _) in zip(box, outer))
+
+
+def as_slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in box)
+
+
+@lru_cache(maxsize=4096)
+def row_major(shape: Shape, itemsize: int) -> Shape:
+    """Return the byte strides of a contiguous array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def offset_of(box: Box, strides: Shape) -> int:
+    return sum(start * stride for (start, _), stride in zip(box, strides))
+
+
+def span(shape: Shape, strides: Shape, itemsize: int) -> int:
+    """Return the bytes from the first element to the end of the last."""
+    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def split(
+    box: Box, strides: Shape, itemsize: int, limit: int, gap: float = math.inf
+) -> Iterator[Box]:
+    """Cut a box of a row-major array into parts, in storage order.
+
+    No part spans more than `limit` bytes, or skips more than `gap` bytes between two elements.
+    """
+    inner = itemsize
+    for axis in reversed(range(len(box))):
+        (start, stop), stride = box[axis], strides[axis]
+        step = 1 if stride - inner > gap else 1 + max(0, limit - inner) // stride
+        if step < stop - start:
+            break
+        inner += (stop - start - 1) * stride
+    else:
+        yield box
+        return
+    if step >= 64:
+        step -= step % 16  # keeps every part as well aligned as the first
+    for outer in itertools.product(*(range(*bounds) for bounds in box[:axis])):
+        fixed = tuple((index, index + 1) for index in outer)
+        for first in range(start, stop, step):
+            yield (*fixed, (first, min(first + step, stop)), *box[axis + 1 :])
+
+
+def boxes_between(shape: Shape, first: int, stop: int) -> Iterator[Box]:
+    """Yield the boxes that hold elements `first` to `stop` of a row-major array."""
+    if not shape:
+        yield ()
+        return
+    row = math.prod(shape[1:])
+    while first < stop:
+        index, within = divmod(first, row)
+        rows = 0 if within else (stop - first) // row
+        if rows:
+            yield ((index, index + rows), *whole(shape[1:]))
+            first += rows * row
+        else:
+            end = min(row, within + stop - first)
+            for rest in boxes_between(shape[1:], within, end):
+                yield ((index, index + 1), *rest)
+            first += end - within
+
+
+def grid(shape: Shape, parts: Shape) -> Iterator[Box]:
+    """Cut each axis into near-equal parts, the longer ones first, as TensorFlow does."""
+    axes = []
+    for size, count in zip(shape, parts):
+        edges = [i * (size // count) + min(i, size % count) for i in range(count + 1)]
+        axes.append(list(itertools.pairwise(edges)))
+    return itertools.product(*axes)
+
+
+def find_fault(region: Box, boxes: Sequence[Box]) -> tuple[Box, int] | None:
+    """Find a part of `region` that `boxes` do not cover exactly once.
+
+    Returns that part and the number of boxes on it, or None if the cover is exact.
+    """
+    inside = [shared for box in boxes if (shared := intersect(box, region)) is not None]
+    if not volume(region) or _tiles(region, inside):
+        return None
+    for axis, (start, stop) in enumerate(region):
+        edges = sorted({edge for box in inside for edge in box[axis]} - {start, stop})
+        if edges:
+            middle = edges[len(edges) // 2]
+            low = (*region[:axis], (start, middle), *region[axis + 1 :])
+            high = (*region[:axis], (middle, stop), *region[axis + 1 :])
+            return find_fault(low, inside) or find_fault(high, inside)
+    return region, len(inside)
+
+
+def _tiles(region: Box, boxes: Sequence[Box]) -> bool:
+    """Test for an exact cover in linear time, whatever the boxes' arrangement.
+
+    Boxes tile a region exactly when their volumes add up to its volume however each axis is
+    stretched. That is a polynomial identity in the edges' positions, so trying it with random
+    96-bit positions accepts a faulty cover with a chance under 2**-90 (Schwartz-Zippel).
+    """
+    if len(boxes) < 2:
+        return list(boxes) == [region]
+    draw = partial(random.SystemRandom().getrandbits, 96)
+    positions: list[dict[int, int]] = [defaultdict(draw) for _ in region]
+
+    def stretched(box: Box) -> int:
+        return math.prod(at[stop] - at[start] for at, (start, stop) in zip(positions, box))
+
+    return sum(map(stretched, boxes)) == stretched(region)

@@ -1,0 +1,1 @@
+"""Message classes that `ci/protos` generates from `protos/`."""

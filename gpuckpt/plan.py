@@ -1,0 +1,237 @@
+"""Decide what to read and where it goes.
+
+`select` checks a request against the catalog, before anything is allocated. `Plan` then turns
+requests into jobs without any I/O. It makes them on demand, so its memory does not grow with
+the number of bytes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from . import geometry
+from .catalog import Catalog, Entry, Extent, Piece
+from .dtypes import Array, NumpyDType
+from .errors import CheckpointError
+from .files import MAX_BUFFERS, File
+from .geometry import Box, Shape
+
+# Reading through a gap of this size costs less than a second system call.
+JOIN_GAP = 1 << 14
+
+
+class Selection(NamedTuple):
+    """A region of a tensor, with the pieces that cover each of its elements once."""
+
+    entry: Entry
+    region: Box
+    pieces: list[Piece]
+
+
+# A selection and the array of the region's shape that receives it, or None to only verify it.
+# The array is any strided view, so a permutation or a placement needs no more than a view.
+Request: TypeAlias = tuple[Selection, Array | None]
+
+
+class Copy(NamedTuple):
+    """Fill `target` from the items of `dtype` at `offset` in a buffer."""
+
+    target: Array
+    dtype: NumpyDType
+    offset: int
+    strides: Shape | None  # None if the items are contiguous and fill the buffer
+
+
+class Segment(NamedTuple):
+    """A run of file bytes that is read into a buffer of its own, which aligns it."""
+
+    position: int
+    size: int
+    extent: Extent | None  # the checksum that it counts towards
+    tensor: str | None
+    copies: Sequence[Copy]
+
+
+class Chunk(NamedTuple):
+    """A job of one read: consecutive segments of a file."""
+
+    file: File
+    size: int
+    segments: list[Segment]
+
+
+class Wanted(NamedTuple):
+    """A piece and the requests that take from it."""
+
+    piece: Piece
+    entry: Entry
+    requests: list[Request]
+
+
+class Decoding(NamedTuple):
+    """A job for an extent that can only be read from front to back."""
+
+    extent: Extent
+    wanted: list[Wanted]
+
+
+Job: TypeAlias = Chunk | Decoding
+
+
+def select(catalog: Catalog, entry: Entry, region: Box | None = None) -> Selection:
+    """Find the pieces of a region (by default all of the tensor), or say why there are none."""
+    full = geometry.whole(entry.shape)
+    region = full if region is None else region
+    try:
+        if 0 in geometry.shape_of(region):
+            indices: Sequence[int] = ()
+        elif entry.boxes == (full,):
+            indices = (0,)
+        else:
+            _check_cover(entry, region)
+            boxes = enumerate(entry.boxes)
+            indices = [i for i, box in boxes if geometry.intersect(box, region) is not None]
+        pieces = [catalog.locate(entry, index) for index in indices]
+        for piece in pieces:
+            _check_size(piece, entry)
+    except CheckpointError as error:
+        raise error.at(catalog.path, entry.name) from None
+    return Selection(entry, region, pieces)
+
+
+def _check_cover(entry: Entry, region: Box) -> None:
+    full = geometry.whole(entry.shape)
+    fault = geometry.find_fault(full, entry.boxes)
+    if fault and not fault[1] and region != full:
+        # One worker's shard holds only part of a tensor, and that part is sound.
+        fault = geometry.find_fault(region, entry.boxes)
+    if fault:
+        where = f"{geometry.describe(fault[0])} of shape {list(entry.shape)}"
+        if fault[1]:
+            raise CheckpointError(f"{fault[1]} slices overlap at {where}; are two saves mixed?")
+        raise CheckpointError(f"no slice covers {where}; a shard is missing or was never saved")
+
+
+def _check_size(piece: Piece, entry: Entry) -> None:
+    file, offset, size, _, _ = piece.extent
+    if offset < 0 or size < 0:
+        raise CheckpointError(f"its offset ({offset}) or size ({size}) is negative")
+    if offset + size > file.size:
+        raise file.too_short(offset + size)
+    count = geometry.volume(piece.box)
+    # An encoded value takes at least a byte, which bounds what a small file can make us allocate.
+    if piece.size < count if piece.decoder else piece.size != count * entry.dtype.numpy.itemsize:
+        kind = f"{entry.dtype.name} {list(geometry.shape_of(piece.box))}"
+        raise CheckpointError(f"the {piece.size:,} stored bytes cannot be {kind}", file.path)
+
+
+def copies_of(part: Box, offset: int, strides: Shape, wanted: Wanted) -> list[Copy]:
+    """Return the copies out of `part` of the tensor, whose first item is at `offset`."""
+    copies = []
+    for (_, region, _), out in wanted.requests:
+        if out is not None and (shared := geometry.intersect(part, region)) is not None:
+            if shared != region:
+                out = out[geometry.as_slices(geometry.relative(shared, region))]
+            start = offset + geometry.offset_of(geometry.relative(shared, part), strides)
+            copies.append(Copy(out, wanted.entry.dtype.numpy, start, strides))
+    return copies
+
+
+class Plan:
+    """The jobs that serve some requests, in file order."""
+
+    def __init__(self, requests: Sequence[Request], verify: bool) -> None:
+        self.verify = verify
+        self.size = 0  # the bytes to read, not counting joined gaps
+        self._files: dict[File, dict[int, list[Wanted]]] = {}
+        for request in requests:
+            entry, region, pieces = request[0]
+            for piece in pieces:
+                extent = piece.extent
+                group = self._files.setdefault(extent.file, {}).setdefault(id(extent), [])
+                if not (verify and extent.checksum is not None):
+                    share = geometry.volume(geometry.intersect(piece.box, region) or ())
+                    self.size += piece.size * share // geometry.volume(piece.box)
+                elif not group:
+                    self.size += extent.size
+                group.append(Wanted(piece, entry, [request]))
+
+    @property
+    def files(self) -> list[File]:
+        return list(self._files)
+
+    def jobs(self, limit: int) -> Iterator[Job]:
+        """Yield the jobs. No chunk is longer than `limit` bytes."""
+        for file, extents in self._files.items():
+            segments: list[Segment] = []
+            start = end = 0
+            for group in sorted(extents.values(), key=lambda group: group[0].piece.extent.offset):
+                group = _by_piece(group) if len(group) > 1 else group
+                extent = group[0].piece.extent
+                if extent.inflate or any(wanted.piece.decoder for wanted in group):
+                    yield Decoding(extent, group)
+                    continue
+                for segment in self._segments(extent, group, limit):
+                    position, size = segment[:2]
+                    if segments and not (
+                        0 <= position - end <= JOIN_GAP
+                        and position + size - start <= limit
+                        and len(segments) + 2 <= MAX_BUFFERS
+                    ):
+                        yield Chunk(file, end - start, segments)
+                        segments = []
+                    if not segments:
+                        start = position
+                    elif position > end:
+                        segments.append(Segment(end, position - end, None, None, ()))
+                    segments.append(segment)
+                    end = position + size
+            if segments:
+                yield Chunk(file, end - start, segments)
+
+    def _segments(self, extent: Extent, group: list[Wanted], limit: int) -> Iterator[Segment]:
+        """Yield what the requests need of an extent, and the rest of it if it is verified."""
+        checked = extent if self.verify and extent.checksum is not None else None
+        cursor = extent.offset
+        for wanted in group:
+            name = wanted.entry.name
+            for position, size, copies in _parts(wanted, limit, math.inf if checked else JOIN_GAP):
+                if checked and cursor < position:
+                    yield from _hash_only(checked, name, cursor, position, limit)
+                yield Segment(position, size, checked, name, copies)
+                cursor = position + size
+        if checked and cursor < (end := extent.offset + extent.size):
+            yield from _hash_only(checked, name, cursor, end, limit)
+
+
+def _by_piece(group: list[Wanted]) -> list[Wanted]:
+    """Order an extent's pieces, and merge the requests for each so that it is read once."""
+    merged: dict[int, Wanted] = {}
+    for piece, entry, requests in sorted(group, key=lambda wanted: wanted.piece.offset):
+        merged.setdefault(piece.offset, Wanted(piece, entry, [])).requests.extend(requests)
+    return list(merged.values())
+
+
+def _hash_only(extent: Extent, name: str, start: int, stop: int, limit: int) -> Iterator[Segment]:
+    for position in range(start, stop, limit):
+        yield Segment(position, min(limit, stop - position), extent, name, ())
+
+
+def _parts(wanted: Wanted, limit: int, gap: float) -> Iterator[tuple[int, int, list[Copy]]]:
+    """Cut the needed part of a raw piece into runs of bytes: (position, size, copies)."""
+    piece, entry, requests = wanted
+    base, dtype = piece.extent.offset + piece.offset, entry.dtype.numpy
+    (_, region, _), out = requests[0]
+    if piece.size <= limit and region == piece.box and len(requests) == 1:
+        # Most tensors are small and wanted whole, and need no geometry.
+        yield base, piece.size, [] if out is None else [Copy(out, dtype, 0, None)]
+        return
+    needed = geometry.intersect(geometry.bounding([r.region for r, _ in requests]), piece.box)
+    assert needed is not None
+    strides = geometry.row_major(geometry.shape_of(piece.box), dtype.itemsize)
+    for part in geometry.split(needed, strides, dtype.itemsize, limit, gap):
+        size = geometry.span(geometry.shape_of(part), strides, dtype.itemsize)
+        copies = copies_of(part, 0, strides, wanted)
+        if len(copies) == 1 and copies[0].target.size * dtype.itemsize == size:
+            copies = [copies[0]._replace(strides=None)]
+        yield base + geometry.offset_of(geometry.relative(part, piece.box), strides), size, copies

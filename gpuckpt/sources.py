@@ -1,0 +1,36 @@
+"""A tensor as the writers see it: something that yields its values in bounded blocks."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from . import geometry
+from .dtypes import DType, HostArray
+from .geometry import Box, Shape
+from .stream import as_items
+
+BLOCK_BYTES = 8 << 20
+
+
+class Source(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: DType
+    fetch: Callable[[Box], HostArray]  # gives a box as a contiguous array of `dtype`
+    advance: Callable[[int], None] | None = None  # is told the bytes of each block
+
+    def blocks(self, box: Box, limit: int = BLOCK_BYTES) -> Iterator[HostArray]:
+        """Yield the elements of a box in row-major order, as flat arrays."""
+        shape, itemsize = geometry.shape_of(box), self.dtype.numpy.itemsize
+        if 0 in shape:
+            return
+        for part in geometry.split(box, geometry.row_major(shape, itemsize), itemsize, limit):
+            block = self.fetch(part).reshape(-1)
+            yield as_items(block.view(np.uint8), self.dtype) if self.dtype.bits else block
+            if self.advance:
+                self.advance(block.nbytes)
+
+    def quietly(self) -> "Source":
+        """Return this source for an extra pass, which does not count as progress."""
+        return self._replace(advance=None)
