@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from .dtypes import DType, HostArray
+from .dtypes import DType, HostArray, NumpyDType
 from .errors import CheckpointError
 from .files import File
 from .geometry import Box, Shape
@@ -52,6 +52,10 @@ class Piece(NamedTuple):
     decoder: Decoder | None = None
 
 
+# A tensor that is one raw extent: its shape, dtype, file, offset, size and checksum.
+Plain: TypeAlias = tuple[Shape, NumpyDType, File, int, int, int | None]
+
+
 class Catalog(ABC):
     """An open checkpoint of some format. Its methods may be called from several threads."""
 
@@ -69,6 +73,10 @@ class Catalog(ABC):
     @abstractmethod
     def locate(self, entry: Entry, index: int) -> Piece:
         """Find the bytes of `entry.boxes[index]`, which is not empty. This may read a little."""
+
+    def plain(self, name: str) -> Plain | None:
+        """Say the same in one cheap step for a plainly stored tensor. This is optional."""
+        return None
 
 
 def decode_name(stored: bytes) -> str:

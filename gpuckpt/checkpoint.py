@@ -8,12 +8,13 @@ from typing import Self, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
-from . import backends, formats, geometry, regions, targets
+from . import backends, formats, geometry, regions, shortcut, targets
+from .backends.host import HOST
 from .catalog import Catalog, Entry
 from .dtypes import Array, NumpyDType, after_cast, cast_target
 from .errors import CheckpointError, MismatchError, UnknownTensorError, suggest
 from .execute import Progress, execute, releases_on_error
-from .plan import select
+from .plan import Selection, select
 
 Path: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -94,7 +95,12 @@ class Checkpoint(Mapping[str, TensorInfo]):
         `out` may have any strides. It sets the device and the dtype.
         """
         self._check_open()
-        entry, cast = self._entry(name), cast_target(dtype)
+        cast = cast_target(dtype)
+        if region is None and out is None and not progress and backends.choose(device) is HOST:
+            plain = shortcut.find(self._catalog, name, cast)
+            if plain and (array := shortcut.read(plain, verify)) is not None:
+                return array
+        entry = self._entry(name)
         box, shape = regions.resolve(region, entry.shape)
         selection = select(self._catalog, entry, box)
         result_type = after_cast(entry.dtype.numpy, cast)
@@ -120,14 +126,21 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Read many tensors in one pass over the files; see `gpuckpt.load`."""
         self._check_open()
         backend, cast = backends.choose(device), cast_target(dtype)
-        names = dict.fromkeys(
-            self if names is None else [names] if isinstance(names, str) else names
-        )
-        selections = [select(self._catalog, self._entry(name)) for name in names]
+        names = [names] if isinstance(names, str) else self if names is None else names
+        results: dict[str, Array] = dict.fromkeys(names)
+        plains = {}
+        if backend is HOST:
+            plains = {n: p for n in results if (p := shortcut.find(self._catalog, n, cast))}
+        selections = [self._select(name) for name in results if name not in plains]
+        if small := shortcut.read_many(plains, verify):
+            results |= small
+        else:
+            selections += map(self._select, plains)
         specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
-        arrays = targets.allocate(backend, specs)
-        execute(targets.plans(list(zip(selections, arrays)), verify), progress)
-        return dict(zip(names, arrays))
+        requests = list(zip(selections, targets.allocate(backend, specs)))
+        execute(targets.plans(requests, verify), progress)
+        results.update((selection.entry.name, array) for selection, array in requests)
+        return results
 
     def verify(self, *, progress: Progress | None = None) -> None:
         """Check the structure and checksums of everything, in bounded memory.
@@ -135,7 +148,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         Raises one CheckpointError whose `problems` lists all the damage.
         """
         self._check_open()
-        selections, problems = self._each(lambda name: select(self._catalog, self._entry(name)))
+        selections, problems = self._each(self._select)
         requests = [(selection, None) for selection in selections]
         execute(targets.plans(requests, verify=True), progress, problems)
         if problems:
@@ -154,6 +167,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
             except CheckpointError as error:
                 problems.append(error)
         return results, problems
+
+    def _select(self, name: str) -> Selection:
+        return select(self._catalog, self._entry(name))
 
     def _entry(self, name: str) -> Entry:
         catalog = self._catalog

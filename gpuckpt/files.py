@@ -11,7 +11,7 @@ from .errors import CheckpointError
 
 MAX_BUFFERS = 1024  # for one read; this is IOV_MAX
 _KEPT_OPEN = 32
-_PAGE = 4096
+_PAGE = 1024
 
 LFS_POINTER = b"version https://git-lfs"
 _IMPOSTORS = (
@@ -161,9 +161,9 @@ class FileView:
         return self._size
 
     def __getitem__(self, part: slice) -> bytes:
-        start, stop = min(part.start, self._size), min(part.stop, self._size)
+        start, stop = part.start, part.stop if part.stop < self._size else self._size
         base, data = self._cached
-        if start < base or stop > base + len(data):
+        if start < stop and (start < base or stop > base + len(data)):
             size = min(max(stop - start, self._page), self._size - start)
             base, data = self._cached = start, self._file.read(self._offset + start, size)
-        return data[start - base : stop - base]
+        return data[start - base : stop - base] if start < stop else b""

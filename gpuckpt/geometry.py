@@ -32,8 +32,13 @@ def describe(box: Box) -> str:
 
 def intersect(a: Box, b: Box) -> Box | None:
     """Return the box that `a` and `b` share, or None if they share no element."""
-    shared = tuple((max(a0, b0), min(a1, b1)) for (a0, a1), (b0, b1) in zip(a, b))
-    return shared if all(start < stop for start, stop in shared) else None
+    shared = []
+    for (a0, a1), (b0, b1) in zip(a, b):
+        start, stop = a0 if a0 > b0 else b0, a1 if a1 < b1 else b1  # max and min are slower
+        if start >= stop:
+            return None
+        shared.append((start, stop))
+    return tuple(shared)
 
 
 def bounding(boxes: Sequence[Box]) -> Box:
@@ -46,7 +51,7 @@ def relative(box: Box, outer: Box) -> Box:
 
 
 def as_slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, stop) for start, stop in box)
+    return tuple(itertools.starmap(slice, box))
 
 
 @lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ the number of bytes.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from . import geometry
@@ -18,6 +19,7 @@ from .geometry import Box, Shape
 
 # Reading through a gap of this size costs less than a second system call.
 JOIN_GAP = 1 << 14
+SEGMENT_ALIGNMENT = 16  # the widest item, and the widest access of the kernel
 
 
 class Selection(NamedTuple):
@@ -88,9 +90,7 @@ def select(catalog: Catalog, entry: Entry, region: Box | None = None) -> Selecti
         elif entry.boxes == (full,):
             indices = (0,)
         else:
-            _check_cover(entry, region)
-            boxes = enumerate(entry.boxes)
-            indices = [i for i, box in boxes if geometry.intersect(box, region) is not None]
+            indices = _covering(entry.shape, entry.boxes, region)
         pieces = [catalog.locate(entry, index) for index in indices]
         for piece in pieces:
             _check_size(piece, entry)
@@ -99,17 +99,20 @@ def select(catalog: Catalog, entry: Entry, region: Box | None = None) -> Selecti
     return Selection(entry, region, pieces)
 
 
-def _check_cover(entry: Entry, region: Box) -> None:
-    full = geometry.whole(entry.shape)
-    fault = geometry.find_fault(full, entry.boxes)
+@lru_cache(maxsize=32)  # a model's layers are cut alike
+def _covering(shape: Shape, boxes: tuple[Box, ...], region: Box) -> list[int]:
+    """Return the indices of the boxes that touch `region`, if they cover it exactly."""
+    full = geometry.whole(shape)
+    fault = geometry.find_fault(full, boxes)
     if fault and not fault[1] and region != full:
         # One worker's shard holds only part of a tensor, and that part is sound.
-        fault = geometry.find_fault(region, entry.boxes)
+        fault = geometry.find_fault(region, boxes)
     if fault:
-        where = f"{geometry.describe(fault[0])} of shape {list(entry.shape)}"
+        where = f"{geometry.describe(fault[0])} of shape {list(shape)}"
         if fault[1]:
             raise CheckpointError(f"{fault[1]} slices overlap at {where}; are two saves mixed?")
         raise CheckpointError(f"no slice covers {where}; a shard is missing or was never saved")
+    return [i for i, box in enumerate(boxes) if geometry.intersect(box, region) is not None]
 
 
 def _check_size(piece: Piece, entry: Entry) -> None:
@@ -161,7 +164,8 @@ class Plan:
         return list(self._files)
 
     def jobs(self, limit: int) -> Iterator[Job]:
-        """Yield the jobs. No chunk is longer than `limit` bytes."""
+        """Yield the jobs. No segment is longer than `limit` bytes."""
+        longest = _longest_chunk(limit)
         for file, extents in self._files.items():
             segments: list[Segment] = []
             start = end = 0
@@ -171,11 +175,15 @@ class Plan:
                 if extent.inflate or any(wanted.piece.decoder for wanted in group):
                     yield Decoding(extent, group)
                     continue
+                if segments and extent.size <= longest < extent.offset + extent.size - start:
+                    # In a chunk of its own, the extent has no partial checksums to combine.
+                    yield Chunk(file, end - start, segments)
+                    segments = []
                 for segment in self._segments(extent, group, limit):
                     position, size = segment[:2]
                     if segments and not (
                         0 <= position - end <= JOIN_GAP
-                        and position + size - start <= limit
+                        and position + size - start <= longest
                         and len(segments) + 2 <= MAX_BUFFERS
                     ):
                         yield Chunk(file, end - start, segments)
@@ -204,6 +212,16 @@ class Plan:
             yield from _hash_only(checked, name, cursor, end, limit)
 
 
+def _longest_chunk(limit: int) -> int:
+    # The slack lets a full segment take along the few header bytes that share its checksum.
+    return limit + limit // 64
+
+
+def room_for(limit: int) -> int:
+    """Return the bytes that hold any chunk of `Plan.jobs(limit)`, with its segments aligned."""
+    return _longest_chunk(limit) + MAX_BUFFERS * SEGMENT_ALIGNMENT
+
+
 def _by_piece(group: list[Wanted]) -> list[Wanted]:
     """Order an extent's pieces, and merge the requests for each so that it is read once."""
     merged: dict[int, Wanted] = {}
@@ -222,8 +240,14 @@ def _parts(wanted: Wanted, limit: int, gap: float) -> Iterator[tuple[int, int, l
     piece, entry, requests = wanted
     base, dtype = piece.extent.offset + piece.offset, entry.dtype.numpy
     (_, region, _), out = requests[0]
-    if piece.size <= limit and region == piece.box and len(requests) == 1:
-        # Most tensors are small and wanted whole, and need no geometry.
+    if (
+        piece.size <= limit
+        and len(requests) == 1
+        and region in (piece.box, geometry.whole(entry.shape))
+    ):
+        # Most pieces are wanted whole and fit a segment, which takes little geometry.
+        if out is not None and region != piece.box:
+            out = out[geometry.as_slices(piece.box)]
         yield base, piece.size, [] if out is None else [Copy(out, dtype, 0, None)]
         return
     needed = geometry.intersect(geometry.bounding([r.region for r, _ in requests]), piece.box)

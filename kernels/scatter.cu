@@ -17,6 +17,7 @@ typedef long long i64;
 constexpr u32 THREADS = 256;
 constexpr u32 UNITS_PER_THREAD = 4;
 constexpr u32 TILE = 32;
+static_assert(TILE * TILE == THREADS * UNITS_PER_THREAD, "a block moves one tile");
 
 struct Copy {
     u64 source, target;
@@ -97,6 +98,7 @@ template <class Unit>
 struct Move {
     typedef Unit In;
     typedef Unit Out;
+    static constexpr bool may_tile = sizeof(Unit) <= 8;
     __device__ static Out apply(In unit) { return unit; }
 };
 
@@ -105,6 +107,7 @@ struct Cast {
     typedef Vector<typename From::Bits, N> In;
     typedef Vector<typename To::Bits, N> Out;
     typedef typename WordOf<(From::sign > 31 || To::sign > 31)>::type Word;
+    static constexpr bool may_tile = N == 1;
 
     __device__ static Out apply(In in) {
         Out out;
@@ -118,106 +121,117 @@ struct Cast {
     }
 };
 
-template <class Unit>
-__device__ inline Unit load(u64 address) { return *(const Unit*)address; }
-
-template <class Unit>
-__device__ inline void store(u64 address, Unit unit) { *(Unit*)address = unit; }
-
-// One block's share of one copy.
+// One thread's units. The address of a unit that lies beyond the copy is 0.
 struct Work {
-    u64 source, target;
-    const Layout* layout;
-    const Axis* axes;
-    u32 block;
-    u64* tile;
+    u64 source[UNITS_PER_THREAD], target[UNITS_PER_THREAD];
+    u64* tile;  // shared memory if the copy is tiled, else null
 };
 
-// Step to the unit with the flat `index` over the axes from `first` outwards.
-__device__ inline void advance(const Work& work, u32 first, u32 index, u64& source, u64& target) {
-    const u32 rank = work.layout->rank;
+// Neighbouring threads take neighbouring units.
+__device__ inline void place_linear(Work& work, Copy copy, Layout layout, const Axis* axes) {
+    const u32 first = (blockIdx.x - copy.first_block) * THREADS * UNITS_PER_THREAD + threadIdx.x;
+    u32 index[UNITS_PER_THREAD];
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        index[i] = first + i * THREADS;
+        work.source[i] = copy.source;
+        work.target[i] = copy.target;
+    }
 #pragma unroll 1
-    for (u32 k = first; k < rank; ++k) {
-        const Axis axis = work.axes[k];
-        const u32 outer = k + 1 < rank ? index / u32(axis.size) : 0;
-        const i64 at = index - outer * u32(axis.size);
-        source += at * axis.source;
-        target += at * axis.target;
-        index = outer;
-    }
-}
-
-// Neighbouring threads take neighbouring units, and each has all its loads in flight at once.
-template <class Op>
-__device__ inline void copy_linear(const Work& work) {
-    const u32 first = work.block * THREADS * UNITS_PER_THREAD + threadIdx.x;
-    const u32 units = work.layout->units;
-    typename Op::In loaded[UNITS_PER_THREAD] = {};
-    u64 targets[UNITS_PER_THREAD] = {};
+    for (u32 k = 0; k < layout.rank; ++k) {
+        const Axis axis = axes[k];
 #pragma unroll
-    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-        if (first + i * THREADS < units) {
-            u64 source = work.source;
-            targets[i] = work.target;
-            advance(work, 0, first + i * THREADS, source, targets[i]);
-            loaded[i] = load<typename Op::In>(source);
+        for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+            const u32 outer = k + 1 < layout.rank ? index[i] / u32(axis.size) : 0;
+            const i64 at = index[i] - outer * u32(axis.size);
+            work.source[i] += at * axis.source;
+            work.target[i] += at * axis.target;
+            index[i] = outer;
         }
     }
 #pragma unroll
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-        if (first + i * THREADS < units) store(targets[i], Op::apply(loaded[i]));
+        if (first + i * THREADS >= layout.units) work.source[i] = work.target[i] = 0;
     }
 }
 
-// Axis 0 is dense in the target and axis 1 in the source. A tile passes through shared memory,
-// so that both the loads and the stores of a warp are neighbours.
-template <class Op>
-__device__ inline void copy_tiled(const Work& work) {
-    typedef typename Op::Out Out;
-    const Axis x = work.axes[0], y = work.axes[1];
+// Axis 0 is dense in the target and axis 1 in the source. A warp loads along axis 1 and stores
+// along axis 0, so both are coalesced; in between, the block transposes its tile.
+__device__ inline void place_tiled(Work& work, Copy copy, Layout layout, const Axis* axes) {
+    const Axis x = axes[0], y = axes[1];
     const u32 x_tiles = (u32(x.size) + TILE - 1) / TILE, y_tiles = (u32(y.size) + TILE - 1) / TILE;
-    const u32 x0 = work.block % x_tiles * TILE, y0 = work.block / x_tiles % y_tiles * TILE;
-    u64 source = work.source, target = work.target;
-    advance(work, 2, work.block / x_tiles / y_tiles, source, target);
-
-    // Rows are one slot longer than the tile, which spreads a column over the memory banks.
-    Out* tile = (Out*)work.tile;
-    const u32 lane = threadIdx.x % TILE, first_row = threadIdx.x / TILE;
+    const u32 block = blockIdx.x - copy.first_block;
+    const u32 x0 = block % x_tiles * TILE, y0 = block / x_tiles % y_tiles * TILE;
+    u32 index = block / x_tiles / y_tiles;
+#pragma unroll 1
+    for (u32 k = 2; k < layout.rank; ++k) {
+        const i64 at = index % u32(axes[k].size);
+        copy.source += at * axes[k].source;
+        copy.target += at * axes[k].target;
+        index /= u32(axes[k].size);
+    }
 #pragma unroll
-    for (u32 pass = 0; pass < TILE * TILE / THREADS; ++pass) {
-        const u32 row = first_row + pass * (THREADS / TILE);
-        if (x0 + row < x.size && y0 + lane < y.size) {
-            const u64 from = source + i64(x0 + row) * x.source + i64(y0 + lane) * y.source;
-            tile[row * (TILE + 1) + lane] = Op::apply(load<typename Op::In>(from));
-        }
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        const u32 lane = threadIdx.x % TILE, row = (threadIdx.x + i * THREADS) / TILE;
+        const u64 source = copy.source + i64(x0 + row) * x.source + i64(y0 + lane) * y.source;
+        const u64 target = copy.target + i64(x0 + lane) * x.target + i64(y0 + row) * y.target;
+        work.source[i] = x0 + row < x.size && y0 + lane < y.size ? source : 0;
+        work.target[i] = x0 + lane < x.size && y0 + row < y.size ? target : 0;
+    }
+}
+
+template <class Unit>
+__device__ inline void transpose(Unit (&units)[UNITS_PER_THREAD], Unit* tile) {
+    // Rows are one slot longer than the tile, which spreads a column over the memory banks.
+    const u32 lane = threadIdx.x % TILE;
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        tile[(threadIdx.x + i * THREADS) / TILE * (TILE + 1) + lane] = units[i];
     }
     __syncthreads();
 #pragma unroll
-    for (u32 pass = 0; pass < TILE * TILE / THREADS; ++pass) {
-        const u32 row = first_row + pass * (THREADS / TILE);
-        if (x0 + lane < x.size && y0 + row < y.size) {
-            const u64 to = target + i64(x0 + lane) * x.target + i64(y0 + row) * y.target;
-            store(to, tile[lane * (TILE + 1) + row]);
-        }
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        units[i] = tile[lane * (TILE + 1) + (threadIdx.x + i * THREADS) / TILE];
     }
 }
 
-// For units of up to 8 bytes, the only ones that are tiled.
+template <class Unit>
+__device__ inline Unit& at(u64 address) {
+    return *(Unit*)__cvta_global_to_generic(address);  // tells the compiler the address space
+}
+
 template <class Op>
-__device__ inline void copy_units(const Work& work) {
-    if (work.layout->tiled) copy_tiled<Op>(work);
-    else copy_linear<Op>(work);
+__device__ inline void run(const Work& work) {
+    typedef typename Op::In In;
+    typedef typename Op::Out Out;
+    In in[UNITS_PER_THREAD] = {};
+    Out out[UNITS_PER_THREAD];
+    // Every load is in flight before the first is used.
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        if (work.source[i]) in[i] = at<In>(work.source[i]);
+    }
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) out[i] = Op::apply(in[i]);
+    if constexpr (Op::may_tile) {
+        if (work.tile) transpose(out, (Out*)work.tile);
+    }
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        if (work.target[i]) at<Out>(work.target[i]) = out[i];
+    }
 }
 
 template <class From, class To>
-__device__ inline void cast(const Work& work) {
-    if (work.layout->operation & 16) copy_linear<Cast<From, To, 4>>(work);
-    else copy_units<Cast<From, To, 1>>(work);
+__device__ inline void cast(const Work& work, bool by_four) {
+    if (by_four) run<Cast<From, To, 4>>(work);
+    else run<Cast<From, To, 1>>(work);
 }
 
 // Operations 1, 2, 4, 8 and 16 move units of that many bytes. A cast is 32 + 4 * from + to, with
 // the types numbered as below, plus 16 if its unit is four items.
-extern "C" __global__ void __launch_bounds__(THREADS) scatter(const Copy* table, u64 count) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+scatter(const Copy* table, u64 count) {
     __shared__ u64 tile[TILE * (TILE + 1)];
 
     u32 low = 0, high = u32(count);
@@ -227,30 +241,33 @@ extern "C" __global__ void __launch_bounds__(THREADS) scatter(const Copy* table,
         else high = middle;
     }
     const Copy copy = table[low];
-    const Layout* layout = (const Layout*)((const u8*)table + copy.layout);
-    const Work work = {
-        copy.source, copy.target, layout, (const Axis*)(layout + 1), blockIdx.x - copy.first_block,
-        tile,
-    };
+    const Layout* record = (const Layout*)((const u8*)table + copy.layout);
+    const Layout layout = *record;
 
+    Work work;
+    work.tile = layout.tiled ? tile : nullptr;
+    if (layout.tiled) place_tiled(work, copy, layout, (const Axis*)(record + 1));
+    else place_linear(work, copy, layout, (const Axis*)(record + 1));
+
+    const bool by_four = layout.operation >= 48;
     enum { f16, bf16, f32, f64 };
-    switch (layout->operation < 32 ? layout->operation : layout->operation & ~16u) {
-        case 1: return copy_units<Move<u8>>(work);
-        case 2: return copy_units<Move<u16>>(work);
-        case 4: return copy_units<Move<u32>>(work);
-        case 8: return copy_units<Move<u64>>(work);
-        case 16: return copy_linear<Move<Vector<u32, 4>>>(work);
-        case 32 + 4 * f16 + bf16: return cast<F16, BF16>(work);
-        case 32 + 4 * f16 + f32: return cast<F16, F32>(work);
-        case 32 + 4 * f16 + f64: return cast<F16, F64>(work);
-        case 32 + 4 * bf16 + f16: return cast<BF16, F16>(work);
-        case 32 + 4 * bf16 + f32: return cast<BF16, F32>(work);
-        case 32 + 4 * bf16 + f64: return cast<BF16, F64>(work);
-        case 32 + 4 * f32 + f16: return cast<F32, F16>(work);
-        case 32 + 4 * f32 + bf16: return cast<F32, BF16>(work);
-        case 32 + 4 * f32 + f64: return cast<F32, F64>(work);
-        case 32 + 4 * f64 + f16: return cast<F64, F16>(work);
-        case 32 + 4 * f64 + bf16: return cast<F64, BF16>(work);
-        case 32 + 4 * f64 + f32: return cast<F64, F32>(work);
+    switch (by_four ? layout.operation - 16 : layout.operation) {
+        case 1: return run<Move<u8>>(work);
+        case 2: return run<Move<u16>>(work);
+        case 4: return run<Move<u32>>(work);
+        case 8: return run<Move<u64>>(work);
+        case 16: return run<Move<Vector<u32, 4>>>(work);
+        case 32 + 4 * f16 + bf16: return cast<F16, BF16>(work, by_four);
+        case 32 + 4 * f16 + f32: return cast<F16, F32>(work, by_four);
+        case 32 + 4 * f16 + f64: return cast<F16, F64>(work, by_four);
+        case 32 + 4 * bf16 + f16: return cast<BF16, F16>(work, by_four);
+        case 32 + 4 * bf16 + f32: return cast<BF16, F32>(work, by_four);
+        case 32 + 4 * bf16 + f64: return cast<BF16, F64>(work, by_four);
+        case 32 + 4 * f32 + f16: return cast<F32, F16>(work, by_four);
+        case 32 + 4 * f32 + bf16: return cast<F32, BF16>(work, by_four);
+        case 32 + 4 * f32 + f64: return cast<F32, F64>(work, by_four);
+        case 32 + 4 * f64 + f16: return cast<F64, F16>(work, by_four);
+        case 32 + 4 * f64 + bf16: return cast<F64, BF16>(work, by_four);
+        case 32 + 4 * f64 + f32: return cast<F64, F32>(work, by_four);
     }
 }

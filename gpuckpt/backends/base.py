@@ -14,7 +14,6 @@ from ..plan import Copy, Segment
 Spec: TypeAlias = tuple[Shape, NumpyDType]
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-SEGMENT_ALIGNMENT = 16  # the widest item, and the widest access of the kernel
 
 _ALONE = 2 << 20
 _SLAB = 4 << 20

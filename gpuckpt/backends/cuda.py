@@ -20,19 +20,19 @@ import numpy as np
 
 from ..dtypes import Array, HostArray
 from ..errors import DeviceError
-from ..files import MAX_BUFFERS
-from ..plan import Copy, Segment
+from ..plan import SEGMENT_ALIGNMENT, Copy, Segment, room_for
 from . import copy_table
-from .base import CORES, SEGMENT_ALIGNMENT, Backend, Lane, Spec, pack
+from .base import CORES, Backend, Lane, Spec, pack
 from .copy_table import Table, Transfer
 
 SOURCE = (resources.files("gpuckpt") / "kernels" / "scatter.cu").read_text("utf-8")
+OPTIONS = ("--std=c++17",)
 
 _ALIGNMENT = 256  # what cudaMalloc gives, and so what other libraries expect
 _TABLE_ROOM = 1 << 18
 _MOST_PENDING = 4096  # copies for one launch; their table then seldom outgrows its room
 _DIRECT = 1 << 20  # a flat copy of this size is worth a call of its own
-_KEPT_PINNED = 208 << 20
+_KEPT_PINNED = 224 << 20
 
 
 class _PinnedPool:
@@ -149,7 +149,7 @@ class CudaBackend(Backend):
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
-        self._kernel = cupy.RawKernel(SOURCE, "scatter", ("--std=c++17",))
+        self._kernel = cupy.RawKernel(SOURCE, "scatter", OPTIONS)
         try:
             with cupy.cuda.Device(index):
                 self._kernel.compile()
@@ -164,7 +164,7 @@ class CudaBackend(Backend):
 
     @contextlib.contextmanager
     def lanes(self, count: int, limit: int) -> Iterator[Sequence[Lane]]:
-        capacity = limit + MAX_BUFFERS * SEGMENT_ALIGNMENT
+        capacity = room_for(limit)
         with cupy.cuda.Device(self.index):
             staging = self._allocate([capacity + _TABLE_ROOM] * count)
             lanes = [_CudaLane(self, memory, capacity) for memory in staging]
@@ -221,7 +221,7 @@ class CudaBackend(Backend):
 
 def _drain(lanes: list[_CudaLane]) -> None:
     """Wait for every lane, even through Ctrl-C: their memory is about to be reused."""
-    failure = None
+    failure: BaseException | None = None
     waiting = list(lanes)
     while waiting:
         try:

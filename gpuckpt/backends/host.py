@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dtypes import Array, HostArray
-from ..files import MAX_BUFFERS
-from ..plan import Copy, Segment
-from .base import CORES, SEGMENT_ALIGNMENT, Backend, Lane, Spec, nbytes, pack
+from ..plan import SEGMENT_ALIGNMENT, Copy, Segment, room_for
+from .base import CORES, Backend, Lane, Spec, nbytes, pack
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
@@ -49,7 +48,7 @@ def _assign(buffer: HostArray, copies: Sequence[Copy]) -> None:
 
 class _HostLane(Lane):
     def __init__(self, limit: int) -> None:
-        self._size = limit + MAX_BUFFERS * SEGMENT_ALIGNMENT
+        self._size = room_for(limit)
         self._staging: HostArray | None = None
 
     def buffers(self, segments: Sequence[Segment]) -> list[HostArray]:

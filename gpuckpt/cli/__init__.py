@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: complain(f"warning: {message}")  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
             status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `gpuckpt ls | head`

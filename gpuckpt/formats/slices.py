@@ -74,6 +74,7 @@ def slice_text(stored: Slice) -> str:
     return ":".join("-" if extent == FULL else f"{extent[0]},{extent[1]}" for extent in stored)
 
 
+@lru_cache(maxsize=4096)
 def box_of(stored: Slice, shape: Shape) -> Box:
     """Return the box that a slice selects, or raise if it does not fit `shape`."""
     if len(stored) != len(shape) or not all(

@@ -84,8 +84,9 @@ def write_strings(
         write(wire.encode_varints(lengths))
         crc = crc32c(_hashed_lengths(lengths, "<"), crc)
     strings = (string for block in again for string in block)
-    for batch in itertools.chain([[mask(crc).to_bytes(4, "little")]], batch_of(strings)):
-        data = b"".join(batch)
+    for data in itertools.chain(
+        [mask(crc).to_bytes(4, "little")], map(b"".join, batch_of(strings))
+    ):
         write(data)
         crc = crc32c(data, crc)
     return crc

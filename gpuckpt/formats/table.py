@@ -185,7 +185,7 @@ class _BlockWriter:
     def add(self, key: bytes, size: int, value: Iterable[Any]) -> None:
         shared = 0
         if self._count % self._interval:
-            shared = len(os.path.commonprefix([self.key, key]))
+            shared = len(os.path.commonprefix([self.key, key]))  # noqa: RUF071 (keys, not paths)
         elif self._count:
             self._restarts.append(self.size)
         self._write(varint(shared) + varint(len(key) - shared) + varint(size) + key[shared:])

@@ -11,8 +11,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import BinaryIO
 
+import numpy as np
+
 from .. import dtypes, geometry
-from ..catalog import Catalog, Decoder, Entry, Extent, Piece, decode_name, encode_name
+from ..catalog import Catalog, Decoder, Entry, Extent, Piece, Plain, decode_name, encode_name
 from ..crc import crc32c, mask, unmask
 from ..errors import CheckpointError
 from ..files import LFS_POINTER, open_files
@@ -78,6 +80,17 @@ class V2Catalog(Catalog):
             box, Extent(self.files[shard], offset, size, unmask(checksum)), 0, size, decoder
         )
 
+    def plain(self, name: str) -> Plain | None:
+        try:
+            proto = wire.parse(pb.BundleEntryProto, self._entries[name])
+            shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
+            shard = proto.shard_id
+            if proto.slices or self._decoder(dtype) or not 0 <= shard < len(self.files):
+                return None
+        except (KeyError, CheckpointError):
+            return None
+        return shape, dtype.numpy, self.files[shard], proto.offset, proto.size, unmask(proto.crc32c)
+
     def _slice_entry(self, entry: Entry, stored: slices.Slice, box: Box) -> _Stored:
         value = self._items.get(slices.slice_key(encode_name(entry.name), stored))
         if value is None:
@@ -115,7 +128,7 @@ def write_data(
             crc = size = 0
             for block in source.blocks(box):
                 crc = crc32c(block, crc)
-                size += out.write(block)
+                size += out.write(block.view(np.uint8).data)
         placed.append((source, box, (shard, offset, size, mask(crc))))
         offset += size
     return placed

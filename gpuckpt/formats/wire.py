@@ -51,7 +51,7 @@ def varint(value: int) -> bytes:
 
 def read_header(head: bytes) -> tuple[int, int, int, int]:
     """Return (number, kind, header size, value size) of the field that `head` starts with."""
-    tag, used = read_varint(head)
+    tag, used = (head[0], 1) if head and head[0] < 0x80 else read_varint(head)
     kind = tag & 7
     if kind == SIZED:
         size, used = read_varint(head, used)

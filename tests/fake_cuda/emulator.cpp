@@ -14,7 +14,8 @@ static thread_local unsigned barriers_left;
 #define __global__
 #define __device__
 #define __shared__ static thread_local
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
+#define __cvta_global_to_generic(address) ((void*)(address))
 #define __clzll __builtin_clzll
 
 static void __syncthreads() {

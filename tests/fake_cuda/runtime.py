@@ -3,6 +3,7 @@
 # ruff: noqa: N802
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import struct
@@ -35,6 +36,12 @@ def build_emulator(folder, *flags, kernels=ROOT / "kernels"):
     return library
 
 
+def _launcher(library):
+    launch = ctypes.CDLL(str(library)).launch
+    launch.argtypes = [ctypes.c_uint, ctypes.c_uint, ctypes.c_uint64, ctypes.c_uint64]
+    return launch
+
+
 class _Stream:
     def __init__(self, device):
         self.device, self.queue, self.submitted, self.done = device, collections.deque(), 0, 0
@@ -57,16 +64,20 @@ class Runtime:
         self.shuffle = None  # a random.Random, to let streams run ahead
         self.skipped_wait = None  # a (file, line) whose wait is ignored
         self.allocations = {}  # address -> (size, kind, device)
-        self.use_emulator(emulator)
+        self._emulate = _launcher(emulator)
         self._handles = itertools.count(1000)
         self._thread = threading.local()
         self._streams = {(_NULL_STREAM, device): _Stream(device) for device in range(DEVICES)}
         self._events = {}
         self._modules = {}
 
-    def use_emulator(self, path):
-        self._emulate = ctypes.CDLL(str(path)).launch
-        self._emulate.argtypes = [ctypes.c_uint, ctypes.c_uint, ctypes.c_uint64, ctypes.c_uint64]
+    @contextlib.contextmanager
+    def emulating(self, library):
+        usual, self._emulate = self._emulate, _launcher(library)
+        try:
+            yield
+        finally:
+            self._emulate = usual
 
     def queued(self):
         return sum(len(stream.queue) for stream in self._streams.values())

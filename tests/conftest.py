@@ -1,0 +1,89 @@
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gpuckpt.backends.host import HostBackend
+from tests import fake_cuda
+
+FAKE = pytest.StashKey[fake_cuda.Runtime | None]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpus", type=Path, help="a folder of published checkpoints with digests")
+    parser.addoption("--gpu", action="store_true", help="use a real GPU, not the fake runtime")
+    parser.addoption("--sanitize", action="store_true", help="build the emulator with ASan, UBSan")
+
+
+def pytest_configure(config):
+    os.environ["GPUCKPT_DEVICE"] = "cpu"
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    config.stash[FAKE] = None
+    if not config.getoption("--gpu"):
+        flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        with tempfile.TemporaryDirectory() as folder:
+            library = fake_cuda.build_emulator(folder, *flags * config.getoption("--sanitize"))
+            config.stash[FAKE] = fake_cuda.Runtime(library)
+        fake_cuda.install(config.stash[FAKE])
+
+
+@pytest.fixture(autouse=True)
+def _sound_runtime(pytestconfig):
+    yield
+    if runtime := pytestconfig.stash[FAKE]:
+        runtime.shuffle = runtime.skipped_wait = None
+        faults, runtime.faults = runtime.faults, []
+        assert not faults
+
+
+@pytest.fixture
+def fake(pytestconfig):
+    return pytestconfig.stash[FAKE] or pytest.skip("it inspects the fake runtime")
+
+
+@pytest.fixture(params=["cpu", "cuda", "cuda-shuffled"])
+def device(request):
+    """Each backend. The fake's streams run as late as they may, and then at random."""
+    if request.param == "cuda-shuffled":
+        request.getfixturevalue("fake").shuffle = random.Random(request.node.name)
+    return request.param.partition("-")[0]
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """Make small tensors take the paths of large ones: many chunks, slots and threads."""
+    from gpuckpt.backends.cuda import CudaBackend
+
+    for backend in (HostBackend, CudaBackend):
+        monkeypatch.setattr(backend, "chunk_bytes", 256)
+        monkeypatch.setattr(backend, "workers", 3)
+    monkeypatch.setattr("gpuckpt.execute._WORTH_A_THREAD", 1)
+    monkeypatch.setattr("gpuckpt.shortcut._SMALL", 16)
+    monkeypatch.setattr("gpuckpt.plan.JOIN_GAP", 24)
+    monkeypatch.setattr("gpuckpt.backends.cuda._DIRECT", 128)
+    monkeypatch.setattr("gpuckpt.backends.cuda._MOST_PENDING", 8)
+
+
+@pytest.fixture(params=["usual", "tiny"])
+def chunks(request):
+    if request.param == "tiny":
+        request.getfixturevalue("tiny_chunks")
+
+
+@pytest.fixture(scope="session")
+def tf(pytestconfig):
+    if pytestconfig.getoption("--gpu"):
+        return pytest.importorskip("tensorflow")
+    import tensorflow
+
+    return tensorflow
+
+
+def pytest_generate_tests(metafunc):
+    if "corpus_case" in metafunc.fixturenames:
+        corpus = metafunc.config.getoption("--corpus")
+        cases = sorted(path.parent for path in corpus.glob("*/expected.json")) if corpus else []
+        assert cases or not corpus, f"{corpus} holds no cases"
+        metafunc.parametrize("corpus_case", cases, ids=[case.name for case in cases])

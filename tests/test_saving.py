@@ -1,0 +1,151 @@
+import errno
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import gpuckpt
+from gpuckpt import CheckpointError
+from tests.support import FORMATS, assert_all_same, to_device, values
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ["int8", "float32", "complex128"])
+def test_any_strides(tmp_path, format, kind, device):
+    array = values(kind, (40, 37, 6))
+    views = {
+        "transposed": lambda a: a.transpose(2, 1, 0),
+        "stepped": lambda a: a[::3, ::-1, 1:5],
+        "column": lambda a: a[:, 3, 2],
+        "scalar": lambda a: a[1, 2, 3, ...],
+        "empty": lambda a: a[:, :0],
+    }
+    base = to_device(array, device)
+    tensors = {name: view(base) for name, view in views.items()}
+    gpuckpt.save(tmp_path / "m", tensors, format, partitions={"stepped": (2, 3, 1)}, shards=3)
+    assert_all_same(gpuckpt.load(tmp_path), {name: view(array) for name, view in views.items()})
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_python_values_and_other_byte_orders(tmp_path, format):
+    tensors = {"step": 7, "text": ["é", "b"], "raw": b"a\0", "big": np.arange(3, dtype=">i4")}
+    gpuckpt.save(tmp_path / "new" / "m", tensors, format)
+    found = {name: array.tolist() for name, array in gpuckpt.load(tmp_path / "new").items()}
+    assert found == {"step": 7, "text": ["é".encode(), b"b"], "raw": b"a\0", "big": [0, 1, 2]}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_no_tensors(tmp_path, format):
+    gpuckpt.save(tmp_path / "m", {}, format)
+    assert gpuckpt.load(tmp_path / "m") == {}
+
+
+def test_partitions_are_cut_as_tensorflow_cuts_them(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"w": np.zeros(10)}, partitions={"w": (4,)}, shards=2)
+    bounds = [(s.start, s.stop) for (s,) in gpuckpt.open(tmp_path / "m")["w"].slices]
+    assert sorted(bounds) == [(0, 3), (3, 6), (6, 8), (8, 10)]
+    assert [path.stat().st_size for path in tmp_path.glob("*.data-*-of-00002")] == [40, 40]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "options", "error", "message"),
+    [
+        ({"w": np.zeros(3)}, {"partitions": {"w": (4,)}}, ValueError, "cannot be cut"),
+        ({"w": np.zeros(3)}, {"partitions": {"w": (1, 1)}}, ValueError, "cannot be cut"),
+        ({"w": np.zeros(3)}, {"partitions": {"w:0": (1,)}}, ValueError, "did you mean 'w'"),
+        ({"w": np.zeros(3)}, {"shards": 0}, ValueError, "shards"),
+        ({"w": np.zeros(3)}, {"format": "h5"}, ValueError, "format"),
+        ({"w": np.zeros(3, "u4")}, {"format": "tf-v1"}, ValueError, "'w': V1 has no uint32"),
+        ({"w": np.zeros(3, "M8[s]")}, {}, TypeError, "'w'.*datetime"),
+        ({"w": {"nested": 1}}, {}, TypeError, "'w'.*only bytes and str"),
+        ({"": 1}, {}, ValueError, "cannot be a name"),
+        ({"w": np.broadcast_to(0.0, 1 << 28)}, {"format": "tf-v1"}, ValueError, "'w'.*2 GiB"),
+    ],
+)
+def test_wrong_arguments_leave_nothing(tmp_path, tensors, options, error, message):
+    with pytest.raises(error, match=message):
+        gpuckpt.save(tmp_path / "m", tensors, **options)
+    assert not os.listdir(tmp_path)
+
+
+LAYOUTS = [{"format": format, "shards": shards} for format in FORMATS for shards in (1, 2)]
+OLD = {"a": np.zeros(4), "b": np.zeros(4)}
+NEW = {"a": np.ones(4), "b": np.ones(4)}
+
+
+@pytest.mark.parametrize("old", LAYOUTS, ids=str)
+@pytest.mark.parametrize("new", LAYOUTS, ids=str)
+def test_overwriting_needs_leave_and_leaves_no_stale_file(tmp_path, old, new):
+    gpuckpt.save(tmp_path / "a" / "m", OLD, **old)
+    before = snapshot(tmp_path / "a")
+    with pytest.raises(CheckpointError, match="already exists"):
+        gpuckpt.save(tmp_path / "a" / "m", NEW, **new)
+    assert snapshot(tmp_path / "a") == before
+    gpuckpt.save(tmp_path / "a" / "m", NEW, overwrite=True, **new)
+    gpuckpt.save(tmp_path / "b" / "m", NEW, **new)
+    assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
+
+
+@pytest.mark.parametrize("old", LAYOUTS, ids=str)
+@pytest.mark.parametrize("new", LAYOUTS, ids=str)
+def test_no_moment_of_a_save_opens_with_mixed_values(tmp_path, old, new, monkeypatch):
+    """What a kill would leave is the state between two renames."""
+    gpuckpt.save(tmp_path / "m", OLD, **old)
+    seen, rename = [], os.rename
+
+    def look_after(*move):
+        rename(*move)
+        try:
+            seen.append(sum(a.sum() for a in gpuckpt.load(tmp_path / "m", verify=False).values()))
+        except CheckpointError:
+            seen.append(None)
+
+    monkeypatch.setattr(os, "rename", look_after)
+    gpuckpt.save(tmp_path / "m", NEW, overwrite=True, **new)
+    assert seen == [None] * (len(seen) - 1) + [8]
+
+
+@pytest.mark.parametrize("failing", range(6))
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_a_failed_rename_brings_the_old_checkpoint_back(tmp_path, failing, error, monkeypatch):
+    gpuckpt.save(tmp_path / "m", OLD, shards=2)
+    before, turns, rename = snapshot(tmp_path), iter(range(99)), os.rename
+
+    def fail_once(*move):
+        if next(turns) == failing:
+            raise error
+        rename(*move)
+
+    monkeypatch.setattr(os, "rename", fail_once)
+    with pytest.raises((KeyboardInterrupt, CheckpointError)):
+        gpuckpt.save(tmp_path / "m", NEW, shards=2, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_interrupted_write_changes_nothing(tmp_path, format):
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    gpuckpt.save(tmp_path / "m", OLD, format)
+    before = snapshot(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        gpuckpt.save(tmp_path / "m", NEW, format, overwrite=True, progress=interrupt)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("tf", "f8"), ("tf-v1", "f8"), ("tf-v1", "i8")])
+def test_memory_is_bounded(tmp_path, format, dtype):
+    array = np.broadcast_to(np.arange(4096, dtype=dtype), (4096, 4096))
+    tracemalloc.start()
+    gpuckpt.save(tmp_path / "m", {"w": array}, format)
+    gpuckpt.open(tmp_path / "m").verify()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < array.nbytes / 4
