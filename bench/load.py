@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    print(f"{machine()}; page cache warm; checksums on; best of {arguments.repeats}\n")
+    print(f"{machine()}; page cache warm; checksums on; best of {arguments.repeats}")
     print_header(
         *("Workload", "Floor s", "Peer s", "gpuckpt s", "Speed-up (target)", "Time / floor"),
         *("Extra MiB, gpuckpt / peer", "Met"),

@@ -70,5 +70,6 @@ def print_row(*cells: object) -> None:
 
 
 def print_header(*cells: str) -> None:
+    print()
     print_row(*cells)
     print_row(*["---"] * len(cells))

@@ -88,12 +88,7 @@ class _Run:
     def run(self, lanes: Sequence[Lane], report: Callable[[int], None] | None) -> None:
         if len(lanes) == 1:
             self._work(lanes[0], report)
-        else:
-            self._run_threads(lanes, report)
-        if self._error:
-            raise self._error
-
-    def _run_threads(self, lanes: Sequence[Lane], report: Callable[[int], None] | None) -> None:
+            return
         # A worker holds its lock while it uses its lane. Waiting on these is safe against
         # Ctrl-C, which can make Thread.start and Thread.join lose track of a running thread.
         busy = [threading.RLock() for _ in lanes[1:]]
@@ -116,26 +111,28 @@ class _Run:
         for thread in threads:
             if thread.is_alive():
                 thread.join()
+        if self._error:
+            raise self._error
 
     def _help(self, lane: Lane, busy: threading.RLock) -> None:
         with busy:
-            self._work(lane, None)
+            try:
+                self._work(lane, None)
+            except BaseException as error:
+                self._error = self._error or error
 
     def _work(self, lane: Lane, report: Callable[[int], None] | None) -> None:
-        try:
-            with lane:
-                while job := self._next():
-                    try:
-                        if isinstance(job, Chunk):
-                            self._read(job, lane)
-                        else:
-                            self._decode(job, lane)
-                    except CheckpointError as error:
-                        self._found(error)
-                    if report:
-                        report(self._done)
-        except BaseException as error:
-            self._error = self._error or error
+        with lane:
+            while job := self._next():
+                try:
+                    if isinstance(job, Chunk):
+                        self._read(job, lane)
+                    else:
+                        self._decode(job, lane)
+                except CheckpointError as error:
+                    self._found(error)
+                if report:
+                    report(self._done)
 
     def _next(self) -> Job | None:
         with self._lock:

@@ -82,6 +82,7 @@ def to_device(array, device):
         copy = as_array(cupy.cuda.alloc(array.nbytes), array.shape, array.dtype)
         if array.size:
             copy.data.copy_from_host(array.ctypes.data, array.nbytes)
+            cupy.cuda.Stream.null.synchronize()
     return copy
 
 

@@ -1,7 +1,6 @@
 """Order, waits and memory in the CUDA backend."""
 
 import ast
-import contextlib
 import faulthandler
 import gc
 import os
@@ -33,18 +32,20 @@ def pool():
 
 def round_trip(folder, monkeypatch, runtime=None):
     """Save from the device, then restore over a fill still queued on the caller's stream."""
-    array = values("float32", (96, 4))
-    parts = {"w": (96, 1)}  # many copies to a slot, and room for few in a table
-    monkeypatch.setattr(cuda, "_TABLE_ROOM", 24 * 4 + 64)
-    gpuckpt.save(folder / "m", {"w": to_device(array, "cuda")}, partitions=parts)
-    out = to_device(np.zeros_like(array), "cuda")
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        out.data.memset_async(0x11, out.nbytes, stream)
-        gpuckpt.open(folder / "m").read("w", out=out)
-        found = out.get()
-    if runtime:
-        runtime.finish()
-    return found.tobytes() == array.tobytes()
+    array = values("float32", (6000, 4))
+    gpuckpt.save(folder / "m", {"w": to_device(array, "cuda")}, partitions={"w": (300, 2)})
+    for table_room in (1 << 16, 160):  # with the second, a slot needs several launches
+        monkeypatch.setattr(cuda, "_TABLE_ROOM", table_room)
+        out = to_device(np.zeros_like(array), "cuda")
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            out.data.memset_async(0x11, out.nbytes, stream)
+            gpuckpt.open(folder / "m").read("w", out=out)
+            found = out.get()
+        if runtime:
+            runtime.finish()
+        if found.tobytes() != array.tobytes():
+            return False
+    return True
 
 
 def test_work_follows_the_callers_stream(tmp_path, tiny_chunks, monkeypatch):
@@ -135,12 +136,13 @@ def test_a_failure_drains_and_holds_no_memory(tmp_path, pool, tiny_chunks, cause
     gpuckpt.save(tmp_path / "m", {"w": np.zeros(9000)}, partitions={"w": (3,)})
     flip(tmp_path / "m.data-00000-of-00001", 30_000)
     before = pool.used_bytes()
-    with contextlib.ExitStack() as stack:
-        gc.disable()
-        stack.callback(gc.enable)
+    gc.disable()
+    try:
         with pytest.raises((gpuckpt.CheckpointError, KeyboardInterrupt)) as caught:
             gpuckpt.load(tmp_path / "m", device="cuda", progress=interrupt)
         assert pool.used_bytes() == before, caught
+    finally:
+        gc.enable()
 
 
 def test_nothing_is_left_queued_after_a_failure(fake, tmp_path, tiny_chunks):

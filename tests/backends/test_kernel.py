@@ -27,7 +27,7 @@ def hard_cases(kind):
     return np.concatenate([cases, -cases])[: len(cases) * 2 // 4 * 4]
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.permutations(FLOATS, 2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)))
 def test_casts_round_as_numpy_does(tmp_path, source, target):
     cases = hard_cases(source)
     arrays = {"by four": cases, "singly": cases[:-1]}
