@@ -50,6 +50,16 @@ class Piece(NamedTuple):
     offset: int
     size: int
     decoder: Decoder | None = None
+    fills: bool = False  # whether the decoder may make many values from few bytes
+
+
+class Variable(NamedTuple):
+    """What a checkpoint says about the variable behind a tensor."""
+
+    name: str | None = None
+    aliases: tuple[str, ...] = ()
+    is_slot: bool = False
+    node: int | None = None  # its number in the object graph
 
 
 # A tensor that is one raw extent: its shape, dtype, file, offset, size and checksum.
@@ -65,6 +75,7 @@ class Catalog(ABC):
     names: Collection[str]
     # Faults that hide some of the names, such as a lost shard. The rest can still be read.
     damage: Sequence[CheckpointError] = ()
+    has_checksums = True
 
     @abstractmethod
     def entry(self, name: str) -> Entry:
@@ -77,6 +88,9 @@ class Catalog(ABC):
     def plain(self, name: str) -> Plain | None:
         """Say the same in one cheap step for a plainly stored tensor. This is optional."""
         return None
+
+    def variable(self, name: str) -> Variable:
+        return Variable()
 
 
 def decode_name(stored: bytes) -> str:

@@ -15,6 +15,7 @@ from .dtypes import Array, NumpyDType, after_cast, cast_target
 from .errors import CheckpointError, MismatchError, UnknownTensorError, suggest
 from .execute import Progress, execute, releases_on_error
 from .plan import Selection, select
+from .training_state import is_slot
 
 Path: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -29,6 +30,9 @@ class TensorInfo:
     dtype: NumpyDType  # of the array that reading gives
     stored_dtype: str  # the file's word, which tells "string" from "variant", "qint8" from "int8"
     slices: tuple[tuple[slice, ...], ...]  # a numpy index for each saved slice
+    variable_name: str | None = None  # the variable's own name, where an object graph gives one
+    aliases: tuple[str, ...] = ()  # the other paths to a tied variable
+    is_optimizer_slot: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -40,29 +44,32 @@ class Checkpoint(Mapping[str, TensorInfo]):
     """An open checkpoint: a mapping from names to metadata, which any thread may read from."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self.catalog = catalog  # for the package's own layers; not part of the interface
         self._closed = False
         self.path = catalog.path
         self.format = catalog.format
+        self.has_checksums = catalog.has_checksums
 
     def __getitem__(self, name: str) -> TensorInfo:
-        _, shape, dtype, boxes = self._entry(name)
+        _, shape, dtype, boxes = self.entry(name)
         slices = tuple(map(geometry.as_slices, boxes))
-        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices)
+        own_name, aliases, slot, _ = self.catalog.variable(name)
+        slot = slot or is_slot(name, self.catalog.names)
+        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, own_name, aliases, slot)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._catalog.names
+        return name in self.catalog.names
 
     def __iter__(self) -> Iterator[str]:
         self._check_complete()
-        return iter(self._catalog.names)
+        return iter(self.catalog.names)
 
     def __len__(self) -> int:
         self._check_complete()
-        return len(self._catalog.names)
+        return len(self.catalog.names)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path!r}: {self.format}, {len(self._catalog.names)} tensors>"
+        return f"<Checkpoint {self.path!r}: {self.format}, {len(self.catalog.names)} tensors>"
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +80,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def close(self) -> None:
         """Release the files. The metadata stays available."""
         self._closed = True
-        for file in self._catalog.files:
+        for file in self.catalog.files:
             file.close()
 
     @releases_on_error
@@ -97,12 +104,12 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._check_open()
         cast = cast_target(dtype)
         if region is None and out is None and not progress and backends.choose(device) is HOST:
-            plain = shortcut.find(self._catalog, name, cast)
+            plain = shortcut.find(self.catalog, name, cast)
             if plain and (array := shortcut.read(plain, verify)) is not None:
                 return array
-        entry = self._entry(name)
+        entry = self.entry(name)
         box, shape = regions.resolve(region, entry.shape)
-        selection = select(self._catalog, entry, box)
+        selection = select(self.catalog, entry, box)
         result_type = after_cast(entry.dtype.numpy, cast)
         if out is None:
             (out,) = targets.allocate(backends.choose(device), [(shape, result_type)])
@@ -130,7 +137,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         results: dict[str, Array] = dict.fromkeys(names)
         plains = {}
         if backend is HOST:
-            plains = {n: p for n in results if (p := shortcut.find(self._catalog, n, cast))}
+            plains = {n: p for n in results if (p := shortcut.find(self.catalog, n, cast))}
         selections = [self._select(name) for name in results if name not in plains]
         if small := shortcut.read_many(plains, verify):
             results |= small
@@ -160,8 +167,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return self._each(self.__getitem__)
 
     def _each(self, function: Callable[[str], _T]) -> tuple[list[_T], list[CheckpointError]]:
-        results, problems = [], list(self._catalog.damage)
-        for name in self._catalog.names:
+        results, problems = [], list(self.catalog.damage)
+        for name in self.catalog.names:
             try:
                 results.append(function(name))
             except CheckpointError as error:
@@ -169,10 +176,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return results, problems
 
     def _select(self, name: str) -> Selection:
-        return select(self._catalog, self._entry(name))
+        return select(self.catalog, self.entry(name))
 
-    def _entry(self, name: str) -> Entry:
-        catalog = self._catalog
+    def entry(self, name: str) -> Entry:
+        """Return a tensor's catalog entry, for the package's own layers."""
+        catalog = self.catalog
         if name not in catalog.names:
             if not isinstance(name, str):
                 raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
@@ -204,8 +212,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def _check_complete(self) -> None:
         # A list of names that silently lacks a lost shard's would pass for the whole model.
-        if self._catalog.damage:
-            damage = [CheckpointError(e.cause, e.file) for e in self._catalog.damage]
+        if self.catalog.damage:
+            damage = [CheckpointError(e.cause, e.file) for e in self.catalog.damage]
             raise CheckpointError.of(damage, self.path)
 
 

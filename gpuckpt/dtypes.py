@@ -21,7 +21,7 @@ class DType:
     """An element type as a checkpoint stores it."""
 
     name: str
-    as_datatype_enum: int  # TensorFlow's number for it
+    enum: int  # TensorFlow's number for it
     field: int  # the TensorProto field that holds its values
     held_as: str = ""  # the numpy name, where it differs
     bits: int = 0  # for types under 8 bits, which lie in the low bits of a byte each
@@ -29,13 +29,6 @@ class DType:
     @cached_property
     def numpy(self) -> NumpyDType:
         return numpy_dtype(self.held_as or self.name)
-
-    @property
-    def as_numpy_dtype(self) -> type[Any]:
-        return object if self.numpy.hasobject else self.numpy.type
-
-    def __repr__(self) -> str:
-        return f"<dtype: '{self.name}'>"
 
 
 TABLE = (
@@ -73,7 +66,7 @@ TABLE = (
     DType("float4_e2m1fn", 33, 18, bits=4),
 )
 BY_NAME = {dtype.name: dtype for dtype in TABLE}
-_BY_ENUM = {dtype.as_datatype_enum: dtype for dtype in TABLE}
+_BY_ENUM = {dtype.enum: dtype for dtype in TABLE}
 
 
 def numpy_dtype(like: npt.DTypeLike) -> NumpyDType:

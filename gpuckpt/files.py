@@ -134,6 +134,21 @@ class File:
         return CheckpointError(cause, self.path)
 
 
+class MemoryFile(File):
+    """Bytes that are already in memory, so that they take the same way as a file's."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path, self.size, self.fault, self._data = path, len(data), None, data
+
+    def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
+        for flat in _after(buffers, 0):
+            flat[:] = np.frombuffer(self._data, np.uint8, flat.size, offset)
+            offset += flat.size
+
+    def check_unchanged(self) -> None:
+        pass
+
+
 def open_files(paths: Sequence[str]) -> list[File]:
     """Prepare a checkpoint's files. Only the first few stay open, as there may be thousands."""
     return [File(path, keep_open=index < _KEPT_OPEN) for index, path in enumerate(paths)]

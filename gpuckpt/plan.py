@@ -121,7 +121,7 @@ def _check_size(piece: Piece, entry: Entry) -> None:
         raise CheckpointError(f"its offset ({offset}) or size ({size}) is negative")
     if offset + size > file.size:
         raise file.too_short(offset + size)
-    count = geometry.volume(piece.box)
+    count = 0 if piece.fills else geometry.volume(piece.box)
     # An encoded value takes at least a byte, which bounds what a small file can make us allocate.
     if piece.size < count if piece.decoder else piece.size != count * entry.dtype.numpy.itemsize:
         kind = f"{entry.dtype.name} {list(geometry.shape_of(piece.box))}"

@@ -42,7 +42,7 @@ def save(
     `format` is "tf" (V2, the default) or "tf-v1". `partitions` gives a tensor's number of parts
     along each axis, and `shards` the number of data files.
     """
-    sources = [_source(name, value) for name, value in tensors.items()]
+    sources = [source_of(name, value) for name, value in tensors.items()]
     write(
         os.path.expanduser(os.fsdecode(path)),
         sources,
@@ -95,7 +95,8 @@ def write(
             v2.write_index(out, shards, placed)
 
 
-def _source(name: str, value: Any) -> Source:
+def source_of(name: str, value: Any) -> Source:
+    """Wrap an array, or what numpy makes an array of, for a writer."""
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
     if not name or encode_name(name)[0] == 0:

@@ -77,4 +77,4 @@ def write_v2(prefix, entries, data=b"", **header):
 
 
 def _enum(kind):
-    return dtypes.BY_NAME[kind].as_datatype_enum if isinstance(kind, str) else kind
+    return dtypes.BY_NAME[kind].enum if isinstance(kind, str) else kind

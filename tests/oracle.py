@@ -9,7 +9,7 @@ from tests.support import cut
 def constant(tf, array, name):
     if name == "string":
         return tf.reshape(tf.constant(array.reshape(-1).tolist(), tf.string), array.shape)
-    dtype = tf.as_dtype(dtypes.BY_NAME[name].as_datatype_enum)
+    dtype = tf.as_dtype(dtypes.BY_NAME[name].enum)
     if dtype.is_quantized:
         return tf.bitcast(tf.constant(array), dtype)
     return tf.constant(array, dtype)
@@ -56,6 +56,6 @@ def read(tf, path, name, kind, spec=""):
         prefix=str(path),
         tensor_names=[name],
         shape_and_slices=[spec],
-        dtypes=[tf.as_dtype(dtype.as_datatype_enum)],
+        dtypes=[tf.as_dtype(dtype.enum)],
     )
     return np.array(tensor.numpy(), object) if kind == "string" else np.asarray(tensor.numpy())

@@ -21,20 +21,16 @@ def run(arguments: argparse.Namespace) -> int:
     device = backends.choose(arguments.device).name  # starts CUDA before the clock does
     with progress_bar("load") as progress:
         start = time.perf_counter()
-        tensors = checkpoint.load(
-            arguments.path,
-            arguments.names or None,
-            device,
-            arguments.dtype,
-            verify=not arguments.no_verify,
-            progress=progress,
-        )
+        with checkpoint.open(arguments.path) as ckpt:
+            names, verify = arguments.names or None, not arguments.no_verify
+            tensors = ckpt.load(names, device, arguments.dtype, verify, progress=progress)
         seconds = time.perf_counter() - start
     size = sum(map(_size, tensors.values()))
+    checked = "absent" if not ckpt.has_checksums else "verified" if verify else "skipped"
     print(
         f"Loaded {counted(len(tensors), 'tensor')}, {size_text(size)}, to {device} in "
         f"{seconds:.3f} s ({size / seconds / 1e9:.2f} GB/s); "
-        f"checksums {'skipped' if arguments.no_verify else 'verified'}"
+        f"checksums {checked}"
     )
     return OK
 

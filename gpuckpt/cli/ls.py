@@ -2,29 +2,54 @@
 
 import argparse
 import json
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from .. import checkpoint
 from ..checkpoint import TensorInfo
 from ..errors import printable
+from ..formats.object_graph import VALUE_SUFFIX
 from ..text import counted, size_text, table
 from .terminal import FOUND, OK, add_path, complain
+
+if TYPE_CHECKING:
+    from ..tf.variables import GraphVariable
+
+_DEEPEST = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_path(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with every slice")
+    style = parser.add_mutually_exclusive_group()
+    style.add_argument("--json", action="store_true", help="print JSON, with every slice")
+    style.add_argument("--tree", action="store_true", help="show the hierarchy, with sizes")
+    parser.add_argument(
+        "--graph", action="store_true", help="add what the .meta file or saved_model.pb says"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    variables: dict[str, GraphVariable] = {}
     with checkpoint.open(arguments.path) as ckpt:
         infos, problems = ckpt.survey()
+        if arguments.graph:
+            from ..tf.variables import graph_variables
+
+            variables = graph_variables(ckpt)
     if arguments.json:
         tensors = [_record(info) for info in infos]
+        for record in tensors if arguments.graph else ():
+            variable = variables.get(record["name"])
+            record["graph"] = variable and variable._asdict()
         print(json.dumps({"path": ckpt.path, "format": ckpt.format, "tensors": tensors}))
     else:
-        rows = [("name", "dtype", "shape", "size", "slices"), *map(_row, infos)]
-        print(table(rows, right=(3, 4)))
+        cells = [_cells(info, variables.get(info.name)) for info in infos]
+        rows = (
+            _tree(infos, cells) if arguments.tree else [(i.name, *c) for i, c in zip(infos, cells)]
+        )
+        notes = "notes" if any(row[-1] for row in cells) else ""
+        print(table([("name", "dtype", "shape", "size", "slices", notes), *rows], right=(3, 4)))
         size = size_text(sum(_size(info) or 0 for info in infos))
         print(f"{counted(len(infos), 'tensor')}, {size}, in {printable(ckpt.path)} ({ckpt.format})")
     for problem in problems:
@@ -36,12 +61,6 @@ def _size(info: TensorInfo) -> int | None:
     return None if info.dtype.hasobject else info.nbytes
 
 
-def _row(info: TensorInfo) -> tuple[object, ...]:
-    size = _size(info)
-    shown = "-" if size is None else size_text(size)
-    return info.name, info.stored_dtype, list(info.shape), shown, len(info.slices)
-
-
 def _record(info: TensorInfo) -> dict[str, Any]:
     return {
         "name": info.name,
@@ -49,4 +68,66 @@ def _record(info: TensorInfo) -> dict[str, Any]:
         "shape": info.shape,
         "nbytes": _size(info),
         "slices": [[[axis.start, axis.stop] for axis in region] for region in info.slices],
+        "variable_name": info.variable_name,
+        "aliases": info.aliases,
+        "is_optimizer_slot": info.is_optimizer_slot,
     }
+
+
+def _cells(info: TensorInfo, variable: "GraphVariable | None") -> tuple[object, ...]:
+    size = _size(info)
+    shown = "-" if size is None else size_text(size)
+    notes = "; ".join(_notes(info, variable))
+    return info.stored_dtype, list(info.shape), shown, len(info.slices), notes
+
+
+def _notes(info: TensorInfo, variable: "GraphVariable | None") -> Iterator[str]:
+    if info.is_optimizer_slot:
+        yield "optimizer slot"
+    if info.variable_name:
+        yield f"variable {info.variable_name}"
+    if info.aliases:
+        more = f" and {len(info.aliases) - 1} more" if info.aliases[1:] else ""
+        yield f"also at {info.aliases[0]}{more}"
+    if variable:
+        if variable.trainable is not None:
+            yield "trainable" if variable.trainable else "not trainable"
+        if variable.devices:
+            yield f"on {', '.join(variable.devices)}"
+        if variable.partitions > 1:
+            yield counted(variable.partitions, "partition")
+        if variable.attributes:
+            yield ", ".join(f"{name}={text}" for name, text in variable.attributes.items())
+
+
+@dataclass
+class _Branch:
+    size: int = 0
+    cells: tuple[object, ...] = ()
+    children: dict[str, "_Branch"] = field(default_factory=dict)
+
+
+def _tree(
+    infos: Sequence[TensorInfo], cells: Sequence[tuple[object, ...]]
+) -> list[tuple[object, ...]]:
+    root, names = _Branch(), {info.name for info in infos}
+    for info, row in zip(infos, cells):
+        short = info.name.removesuffix(VALUE_SUFFIX)
+        branch = root
+        for part in (info.name if short in names else short).split("/", _DEEPEST):
+            branch = branch.children.setdefault(part, _Branch())
+            branch.size += _size(info) or 0
+        branch.cells = row
+    return list(_rows(root, ""))
+
+
+def _rows(parent: _Branch, indent: str) -> Iterator[tuple[object, ...]]:
+    for name, branch in parent.children.items():
+        while len(branch.children) == 1 and not branch.cells:  # a chain takes one line
+            ((part, branch),) = branch.children.items()
+            name += "/" + part
+        if branch.cells:
+            yield indent + name, *branch.cells
+        else:
+            yield f"{indent}{name}/", "", "", size_text(branch.size), "", ""
+        yield from _rows(branch, indent + "  ")

@@ -22,5 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(*error.problems, sep="\n")
         print(f"DAMAGED: {counted(len(error.problems), 'problem')}")
         return FOUND
-    print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)} match their checksums")
+    checked = "structure and checksums"
+    if not ckpt.has_checksums:
+        checked = "structure only, as the files have no checksums"
+    print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {checked}")
     return OK

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import NotFoundError, listed, suggest
 from ..files import File
 from ..pb.checkpoint_pb2 import CheckpointState
+from .graph import may_be_graph
 from .names import DATA, SHARD, STATE_FILE, shard_paths
 from .table import is_table
 
@@ -40,7 +41,7 @@ def _literal(path: str) -> Location | None:
             raise NotFoundError(f"it is both a prefix and a folder; open one of {choices}", path)
         return Location("tf", path)
     if os.path.isdir(path):
-        return _folder(path)
+        return in_folder(path)
     if not os.path.lexists(path):
         return _prefix(path)
     if name.endswith(".index"):
@@ -51,11 +52,13 @@ def _literal(path: str) -> Location | None:
         return _shards(match[1], int(match[2]))
     if not is_table(File(path)):
         if name == STATE_FILE:
-            return _from_state(folder)
+            return from_state(folder)
         if name in _SAVED_MODELS:
             return _saved_model(folder)
         if name.endswith(".meta"):
             return _prefix(path.removesuffix(".meta")) or _not_found(path.removesuffix(".meta"))
+        if may_be_graph(File(path)):
+            return Location("tf-graph", path)
     return Location("tf-v1", path, (path,))
 
 
@@ -117,6 +120,11 @@ def _checkpoints_in(folder: str) -> dict[str, Location]:
     return found
 
 
+def _graphs_in(folder: str) -> dict[str, Location]:
+    paths = (os.path.join(folder, name) for name in _list(folder) if name.endswith(".pb"))
+    return {path: Location("tf-graph", path) for path in paths if may_be_graph(File(path))}
+
+
 def _may_be_v1(path: str) -> bool:
     """Say whether a file is a table, or is named like a checkpoint and so may be a broken one."""
     file = File(path)
@@ -129,18 +137,20 @@ def _saved_model(folder: str) -> Location:
     return Location("tf", os.path.join(folder, "variables", "variables"))
 
 
-def _folder(folder: str) -> Location:
+def in_folder(folder: str) -> Location:
     state = File(os.path.join(folder, STATE_FILE))
     if not state.fault and not is_table(state):
-        return _from_state(folder)
+        return from_state(folder)
     if _checkpoints_in(os.path.join(folder, "variables")).get(_saved_model(folder).path):
         return _saved_model(folder)
-    found = _checkpoints_in(folder)
+    found = _checkpoints_in(folder) or _graphs_in(folder)
     if len(found) == 1:
         return found.popitem()[1]
     if found:
         choices = listed(map(os.path.basename, found), most=20)
         raise NotFoundError(f"the folder has several checkpoints; open one of {choices}", folder)
+    if any(name in _SAVED_MODELS for name in _list(folder)):
+        return _saved_model(folder)  # opening it reports the missing index
     inner = [
         name
         for name in _list(folder)[:1000]
@@ -171,13 +181,13 @@ def _read_state(path: str) -> str:
     return os.fsdecode(state.model_checkpoint_path)
 
 
-def _from_state(folder: str) -> Location:
+def from_state(folder: str, state_name: str = STATE_FILE) -> Location:
     """Follow a state file, to the files in its own folder wherever that folder has any.
 
     The path was true where it was written. Its leading folders are dropped until the rest names
     a place in this one, so that a copy never loads the original's weights.
     """
-    state = os.path.join(folder, STATE_FILE)
+    state = os.path.join(folder, state_name)
     named = _read_state(state)
     parts = re.split(r"[/\\]", named)
     for skip in range(len(parts)):

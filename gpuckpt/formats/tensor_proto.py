@@ -5,15 +5,18 @@ field is usually one packed run: raw for floats and complex numbers, varints for
 bool, float16 and bfloat16. It may also be several runs, or a record for each value.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ..catalog import Decoder, Extent, Piece
 from ..dtypes import DType, HostArray
 from ..errors import CheckpointError
-from ..geometry import Box
+from ..geometry import Box, volume
+from ..sources import Source
 from ..stream import STEP, Stream, as_items, raw_items
 from . import wire
 from .strings import batch_of, joined_strings
@@ -28,22 +31,56 @@ def is_varint(dtype: DType) -> bool:
 
 
 def locate_values(
-    extent: Extent, data: wire.Bytes, start: int, stop: int, dtype: DType, box: Box
+    extent: Extent,
+    data: wire.Bytes,
+    start: int,
+    stop: int,
+    dtype: DType,
+    box: Box,
+    fills: bool = False,
 ) -> Piece:
-    """Describe the values of the TensorProto at `data[start:stop]`, where `data` is the extent."""
-    decoder: Decoder | None = _records
+    """Describe the values of the TensorProto at `data[start:stop]`, where `data` is the extent.
+
+    With `fills`, the typed field follows the rule for graphs: its last value repeats to the end
+    of the tensor, spare values are dropped, and no values mean zeros.
+    """
+    decoder: Decoder = _records
     for number, kind, first, last in wire.fields(data, start, stop):
         if number == CONTENT and kind == wire.SIZED and first < last:
-            start, stop = first, last
-            decoder = partial(joined_strings, bundle=False) if dtype.numpy.hasobject else None
-            break
+            return Piece(box, extent, first, last - first, _content_decoder(dtype))
         if number == dtype.field:
             if kind == wire.SIZED and last == stop and not dtype.numpy.hasobject:
-                start, decoder = first, _varints if is_varint(dtype) else None
+                start, decoder = first, _varints if is_varint(dtype) else raw_items
             break
-    if decoder is None and dtype.bits:
-        decoder = raw_items
-    return Piece(box, extent, start, stop - start, decoder)
+    size = stop - start
+    as_it_lies = decoder is raw_items and not dtype.bits
+    if as_it_lies and (not fills or size == volume(box) * dtype.numpy.itemsize):
+        return Piece(box, extent, start, size)
+    return Piece(box, extent, start, size, partial(_filled, decoder) if fills else decoder, fills)
+
+
+def _content_decoder(dtype: DType) -> Decoder | None:
+    if dtype.numpy.hasobject:
+        return partial(joined_strings, bundle=False)
+    return _bools if dtype.name == "bool" else raw_items if dtype.bits else None
+
+
+def _bools(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    for batch in raw_items(stream, dtype, count):
+        if batch.view(np.uint8).max() > 1:
+            raise CheckpointError("damaged data: a bool is neither 0 nor 1")
+        yield batch
+
+
+def _filled(decoder: Decoder, stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    last = np.array([b""], object) if dtype.numpy.hasobject else np.zeros(1, dtype.numpy)
+    for batch in decoder(stream, dtype, count):
+        if len(batch := batch[:count]):
+            count, last = count - len(batch), batch[-1:]
+            yield batch
+    repeated = np.repeat(last, min(count, STEP))
+    for done in range(0, count, STEP):
+        yield repeated[: count - done]
 
 
 def _varints(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
@@ -105,3 +142,28 @@ def _drain(pending: bytearray, dtype: DType) -> HostArray:
         values = as_items(np.frombuffer(pending[:used], np.uint8), dtype)
     del pending[:used]
     return values
+
+
+def typed_field(source: Source, box: Box) -> tuple[int, Iterator[Any]]:
+    """Encode a box as the typed field of a TensorProto. Returns its size, and its parts."""
+    dtype = source.dtype
+    if is_varint(dtype) or dtype.numpy.hasobject:
+        size = sum(len(part) for part in _encoded(source.quietly(), box))
+    else:
+        size = volume(box) * dtype.numpy.itemsize
+    head = wire.sized_header(dtype.field, size) if size and not dtype.numpy.hasobject else b""
+    return len(head) + size, itertools.chain([head], _encoded(source, box))
+
+
+def _encoded(source: Source, box: Box) -> Iterator[Any]:
+    dtype = source.dtype
+    if dtype.numpy.hasobject:
+        for block in source.blocks(box):
+            yield from (wire.sized_header(dtype.field, len(string)) + string for string in block)
+    elif is_varint(dtype):
+        word = f"{'i' if dtype.numpy.kind == 'i' else 'u'}{dtype.numpy.itemsize}"
+        # Encoding takes up to a hundred bytes a value, so it works on short blocks.
+        for block in source.blocks(box, dtype.numpy.itemsize << 17):
+            yield wire.encode_varints(block.astype(np.int8) if dtype.bits else block.view(word))
+    else:
+        yield from (block.view(np.uint8) for block in source.blocks(box))

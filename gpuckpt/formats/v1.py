@@ -7,19 +7,19 @@ The only checksum is that of a table block, which small tensors share.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, Protocol
 
 from .. import dtypes
-from ..catalog import Catalog, Entry, Piece, decode_name, encode_name
+from ..catalog import Catalog, Entry, Extent, Piece, decode_name, encode_name
 from ..errors import CheckpointError
-from ..files import open_files
-from ..geometry import Box, describe, volume
+from ..files import File
+from ..geometry import Box, describe
 from ..pb import checkpoint_pb2 as pb
 from ..sources import Source
 from . import slices, wire
 from .table import Table, write_table
-from .tensor_proto import is_varint, locate_values
+from .tensor_proto import locate_values, typed_field
 
 _DATA, _VALUES = 2, 3  # SavedTensorSlices.data and SavedSlice.data
 _MAX_RECORD = (1 << 31) - 1024  # protobuf's limit, less room for the fields around the values
@@ -30,7 +30,17 @@ WRITABLE = frozenset(
 )
 
 
-def read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
+class Shard(Protocol):
+    """What is needed of a table."""
+
+    file: File
+
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def find(self, key: bytes) -> tuple[Extent, wire.Bytes, int, int] | None: ...
+
+
+def _read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
     """Parse the value of a shard's empty key."""
     record = wire.parse(pb.SavedTensorSlices, value or b"")
     if not record.HasField("meta"):
@@ -44,21 +54,23 @@ def read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
 class V1Catalog(Catalog):
     format = "tf-v1"
 
-    def __init__(self, path: str, shards: Sequence[str]) -> None:
-        self.path, self.files = path, open_files(shards)
-        self._listings: dict[str, list[tuple[Table, pb.SavedSliceMeta]]] = {}
-        self._slices: dict[str, list[tuple[Table, slices.Slice]]] = {}
+    def __init__(
+        self, path: str, files: Sequence[File], open_table: Callable[[File], Shard] = Table
+    ) -> None:
+        self.path, self.files = path, files
+        self._listings: dict[str, list[tuple[Shard, pb.SavedSliceMeta]]] = {}
+        self._slices: dict[str, list[tuple[Shard, slices.Slice]]] = {}
         damage = []
         for file in self.files:
             try:
-                table = Table(file)
-                for tensor in read_meta(table.get(b"")).tensor:
+                table = open_table(file)
+                for tensor in _read_meta(table.get(b"")).tensor:
                     if tensor.slice:
                         name = decode_name(tensor.name)
                         self._listings.setdefault(name, []).append((table, tensor))
             except CheckpointError as error:
                 damage.append(error.at(file.path))
-        if len(damage) == len(shards):
+        if len(damage) == len(files):
             raise CheckpointError.of(damage, path)
         self.names, self.damage = dict.fromkeys(sorted(self._listings)), damage
 
@@ -76,6 +88,10 @@ class V1Catalog(Catalog):
         stored = [(table, slices.parse_slice(s)) for table, t in listings for s in t.slice]
         self._slices[name] = stored
         return Entry(name, shape, dtype, tuple(slices.box_of(s, shape) for _, s in stored))
+
+    def stored_slices(self, entry: Entry) -> list[tuple[slices.Slice, str]]:
+        """Return each of an entry's boxes as it is spelled in its file, with that file."""
+        return [(stored, table.file.path) for table, stored in self._slices[entry.name]]
 
     def locate(self, entry: Entry, index: int) -> Piece:
         table, stored = self._slices[entry.name][index]
@@ -99,7 +115,7 @@ def write_shard(out: BinaryIO, parts: Sequence[tuple[Source, Box]]) -> None:
     for source, box in parts:
         name, stored = encode_name(source.name), slices.slice_of(box, source.shape)
         if source.name not in tensors:
-            shape, enum = slices.encode_shape(source.shape), source.dtype.as_datatype_enum
+            shape, enum = slices.encode_shape(source.shape), source.dtype.enum
             tensors[source.name] = pb.SavedSliceMeta(name=name, shape=shape, type=enum)  # type: ignore[arg-type]
         tensors[source.name].slice.append(slices.slice_proto(stored))
         keyed[slices.slice_key(name, stored)] = source, box
@@ -111,33 +127,14 @@ def write_shard(out: BinaryIO, parts: Sequence[tuple[Source, Box]]) -> None:
 
 def _record(source: Source, box: Box) -> tuple[int, Iterator[Any]]:
     """Return the size and the parts of a slice's table value."""
-    dtype = source.dtype
-    if is_varint(dtype) or dtype.numpy.hasobject:
-        size = sum(len(part) for part in _encoded(source.quietly(), box))
-    else:
-        size = volume(box) * dtype.numpy.itemsize
-    head = wire.sized_header(dtype.field, size) if size and not dtype.numpy.hasobject else b""
+    size, values = typed_field(source, box)
     stored = slices.slice_proto(slices.slice_of(box, source.shape))
     label = pb.SavedSlice(name=encode_name(source.name), slice=stored).SerializeToString()
-    head = label + wire.sized_header(_VALUES, len(head) + size) + head
+    head = label + wire.sized_header(_VALUES, size)
     head = wire.sized_header(_DATA, len(head) + size) + head
     if len(head) + size > _MAX_RECORD:
         raise ValueError(
             f"tensor {source.name!r}: a V1 slice holds under 2 GiB, and this one takes "
             f"{size:,} bytes; give it more partitions, or use format='tf'"
         )
-    return len(head) + size, itertools.chain([head], _encoded(source, box))
-
-
-def _encoded(source: Source, box: Box) -> Iterator[Any]:
-    dtype = source.dtype
-    if dtype.numpy.hasobject:
-        for block in source.blocks(box):
-            yield from (wire.sized_header(dtype.field, len(string)) + string for string in block)
-    elif is_varint(dtype):
-        word = f"{'i' if dtype.numpy.kind == 'i' else 'u'}{dtype.numpy.itemsize}"
-        # Encoding takes up to a hundred bytes a value, so it works on short blocks.
-        for block in source.blocks(box, dtype.numpy.itemsize << 17):
-            yield wire.encode_varints(block.view(word))
-    else:
-        yield from source.blocks(box)
+    return len(head) + size, itertools.chain([head], values)

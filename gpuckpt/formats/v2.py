@@ -7,25 +7,36 @@
 The entry of a sliced tensor lists its slices, and each of those has an entry under its slice key.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import BinaryIO
 
 import numpy as np
 
 from .. import dtypes, geometry
-from ..catalog import Catalog, Decoder, Entry, Extent, Piece, Plain, decode_name, encode_name
+from ..catalog import (
+    Catalog,
+    Decoder,
+    Entry,
+    Extent,
+    Piece,
+    Plain,
+    Variable,
+    decode_name,
+    encode_name,
+)
 from ..crc import crc32c, mask, unmask
 from ..errors import CheckpointError
 from ..files import LFS_POINTER, open_files
 from ..geometry import Box
 from ..pb import checkpoint_pb2 as pb
 from ..sources import Source
-from ..stream import raw_items
-from . import slices, wire
+from ..stream import Stream, raw_items
+from . import object_graph, slices, wire
 from .names import MAX_SHARDS, data_paths
 from .strings import joined_strings, variants, write_strings
-from .table import Table, write_table
+from .table import MAX_METADATA, Table, write_table
 
 _Stored = tuple[int, int, int, int]  # shard, offset, size, masked checksum
 
@@ -91,6 +102,23 @@ class V2Catalog(Catalog):
             return None
         return shape, dtype.numpy, self.files[shard], proto.offset, proto.size, unmask(proto.crc32c)
 
+    def variable(self, name: str) -> Variable:
+        return self._variables.get(name) or Variable()
+
+    @cached_property
+    def _variables(self) -> dict[str, Variable]:
+        # Listing must work without the data files, and `verify` reports a graph that is damaged.
+        with contextlib.suppress(CheckpointError, KeyError):
+            entry = self.entry(object_graph.KEY)
+            if (entry.shape, entry.dtype.name) == ((), "string"):
+                piece = self.locate(entry, 0)
+                stream = Stream(piece.extent, verify=True)
+                stream.enter(0, max(0, min(piece.size, MAX_METADATA)))
+                ((stored,),) = joined_strings(stream, entry.dtype, 1, swap=self._swap)
+                stream.finish()
+                return object_graph.variables(stored, self.names)
+        return {}
+
     def _slice_entry(self, entry: Entry, stored: slices.Slice, box: Box) -> _Stored:
         value = self._items.get(slices.slice_key(encode_name(entry.name), stored))
         if value is None:
@@ -152,5 +180,5 @@ def write_index(out: BinaryIO, shards: int, placed: Iterable[tuple[Source, Box, 
 
 
 def _entry(source: Source, shape: geometry.Shape) -> pb.BundleEntryProto:
-    enum = source.dtype.as_datatype_enum
+    enum = source.dtype.enum
     return pb.BundleEntryProto(dtype=enum, shape=slices.encode_shape(shape))  # type: ignore[arg-type]

@@ -100,3 +100,43 @@ class CheckpointState(_message.Message):
     all_model_checkpoint_timestamps: _containers.RepeatedScalarFieldContainer[float]
     last_preserved_timestamp: float
     def __init__(self, model_checkpoint_path: _Optional[bytes] = ..., all_model_checkpoint_paths: _Optional[_Iterable[bytes]] = ..., all_model_checkpoint_timestamps: _Optional[_Iterable[float]] = ..., last_preserved_timestamp: _Optional[float] = ...) -> None: ...
+
+class TrackableObjectGraph(_message.Message):
+    __slots__ = ("nodes",)
+    class Child(_message.Message):
+        __slots__ = ("node_id", "local_name")
+        NODE_ID_FIELD_NUMBER: _ClassVar[int]
+        LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
+        node_id: int
+        local_name: bytes
+        def __init__(self, node_id: _Optional[int] = ..., local_name: _Optional[bytes] = ...) -> None: ...
+    class Attribute(_message.Message):
+        __slots__ = ("name", "full_name", "checkpoint_key")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        FULL_NAME_FIELD_NUMBER: _ClassVar[int]
+        CHECKPOINT_KEY_FIELD_NUMBER: _ClassVar[int]
+        name: bytes
+        full_name: bytes
+        checkpoint_key: bytes
+        def __init__(self, name: _Optional[bytes] = ..., full_name: _Optional[bytes] = ..., checkpoint_key: _Optional[bytes] = ...) -> None: ...
+    class Slot(_message.Message):
+        __slots__ = ("original_variable_node_id", "slot_name", "slot_variable_node_id")
+        ORIGINAL_VARIABLE_NODE_ID_FIELD_NUMBER: _ClassVar[int]
+        SLOT_NAME_FIELD_NUMBER: _ClassVar[int]
+        SLOT_VARIABLE_NODE_ID_FIELD_NUMBER: _ClassVar[int]
+        original_variable_node_id: int
+        slot_name: bytes
+        slot_variable_node_id: int
+        def __init__(self, original_variable_node_id: _Optional[int] = ..., slot_name: _Optional[bytes] = ..., slot_variable_node_id: _Optional[int] = ...) -> None: ...
+    class Node(_message.Message):
+        __slots__ = ("children", "attributes", "slot_variables")
+        CHILDREN_FIELD_NUMBER: _ClassVar[int]
+        ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+        SLOT_VARIABLES_FIELD_NUMBER: _ClassVar[int]
+        children: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.Child]
+        attributes: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.Attribute]
+        slot_variables: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.Slot]
+        def __init__(self, children: _Optional[_Iterable[_Union[TrackableObjectGraph.Child, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[TrackableObjectGraph.Attribute, _Mapping]]] = ..., slot_variables: _Optional[_Iterable[_Union[TrackableObjectGraph.Slot, _Mapping]]] = ...) -> None: ...
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[TrackableObjectGraph.Node]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[TrackableObjectGraph.Node, _Mapping]]] = ...) -> None: ...

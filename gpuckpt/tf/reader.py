@@ -1,0 +1,89 @@
+"""Drop-in replacements for the checkpoint readers of `tf.train`."""
+
+import os
+import warnings
+
+from .. import checkpoint
+from ..catalog import Entry, decode_name, encode_name
+from ..checkpoint import Checkpoint, Path
+from ..dtypes import Array
+from ..errors import CheckpointError
+from ..formats import paths
+from ..formats.names import STATE_FILE
+from .dtypes import DType, enum_name, public_type
+from .shapes import TensorShape
+
+
+class CheckpointReader:
+    """What `load_checkpoint` returns."""
+
+    def __init__(self, opened: Checkpoint) -> None:
+        self._checkpoint = opened
+
+    def has_tensor(self, name: str | bytes) -> bool:
+        return _text(name) in self._checkpoint
+
+    def get_tensor(self, name: str | bytes, device: str = "cpu") -> Array:
+        """Return a tensor. On the CPU, one of rank 0 is a numpy scalar or `bytes`."""
+        array = self._checkpoint.read(name if type(name) is str else _text(name), device=device)
+        return array if array.shape else array[()]
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        return {entry.name: list(entry.shape) for entry in self._entries()}
+
+    def get_variable_to_dtype_map(self) -> dict[str, DType]:
+        return {entry.name: public_type(entry.dtype) for entry in self._entries()}
+
+    def debug_string(self) -> bytes:
+        lines = [
+            f"{name} ({enum_name(dtype.enum)}) {TensorShape(shape)}"
+            + (f", {len(boxes)} slices\n" if len(boxes) > 1 else "\n")
+            for name, shape, dtype, boxes in self._entries()
+        ]
+        return encode_name("".join(lines))
+
+    def _entries(self) -> list[Entry]:
+        return list(map(self._checkpoint.entry, self._checkpoint))
+
+
+def _text(name: str | bytes) -> str:
+    return decode_name(name) if isinstance(name, bytes) else name
+
+
+def load_checkpoint(ckpt_dir_or_file: Path) -> CheckpointReader:
+    """Open a checkpoint.
+
+    >>> reader = gpuckpt.tf.load_checkpoint("model.ckpt")
+    >>> reader.get_tensor("emb")
+    """
+    return CheckpointReader(checkpoint.open(ckpt_dir_or_file))
+
+
+def list_variables(ckpt_dir_or_file: Path) -> list[tuple[str, list[int]]]:
+    """Return the sorted (name, shape) of every tensor."""
+    return sorted(load_checkpoint(ckpt_dir_or_file).get_variable_to_shape_map().items())
+
+
+def load_variable(ckpt_dir_or_file: Path, name: str, device: str = "cpu") -> Array:
+    """Return one tensor. A final ":0" in its name is ignored."""
+    return load_checkpoint(ckpt_dir_or_file).get_tensor(name.removesuffix(":0"), device)
+
+
+def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
+    """Return the prefix of a folder's newest checkpoint, or None if there is none."""
+    folder = os.path.expanduser(os.fsdecode(checkpoint_dir))
+    if not os.path.isdir(folder):
+        return None
+    try:
+        if latest_filename in (None, STATE_FILE):
+            location = paths.in_folder(folder)
+        else:
+            location = paths.from_state(folder, latest_filename)
+        if location.format == "tf" and not os.path.exists(location.path + ".index"):
+            raise CheckpointError("the file is missing", location.path + ".index")
+    except CheckpointError as error:
+        # None often means "start from scratch", which must not happen in silence.
+        if os.path.exists(os.path.join(folder, latest_filename or STATE_FILE)):
+            warnings.warn(str(error), stacklevel=2)
+        return None
+    return location.path if location.format in ("tf", "tf-v1") else None
