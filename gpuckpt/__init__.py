@@ -1,8 +1,42 @@
 """Restore sharded, sliced checkpoints straight into GPU memory."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .checkpoint import Checkpoint, TensorInfo, load, open
 from .errors import CheckpointError, DeviceError
-from .saving import save
+
+if TYPE_CHECKING:
+    from .report import Report
+    from .restoring import restore
+    from .rules import Rule
+    from .saving import save
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "CheckpointError", "DeviceError", "TensorInfo", "load", "open", "save"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "DeviceError",
+    "Report",
+    "Rule",
+    "TensorInfo",
+    "load",
+    "open",
+    "restore",
+    "save",
+]
+
+# What a plain load does not need is imported on first use.
+_MODULES = {"Report": "report", "Rule": "rules", "restore": "restoring", "save": "saving"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("jax", "tf", "torch"):
+        return importlib.import_module(f".{name}", __name__)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

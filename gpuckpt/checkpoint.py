@@ -133,16 +133,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Read many tensors in one pass over the files; see `gpuckpt.load`."""
         self._check_open()
         backend, cast = backends.choose(device), cast_target(dtype)
-        names = [names] if isinstance(names, str) else self if names is None else names
-        results: dict[str, Array] = dict.fromkeys(names)
+        results: dict[str, Array] = dict.fromkeys(self.chosen(names))
         plains = {}
         if backend is HOST:
             plains = {n: p for n in results if (p := shortcut.find(self.catalog, n, cast))}
-        selections = [self._select(name) for name in results if name not in plains]
+        selections = [self.select(name) for name in results if name not in plains]
         if small := shortcut.read_many(plains, verify):
             results |= small
         else:
-            selections += map(self._select, plains)
+            selections += map(self.select, plains)
         specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
         requests = list(zip(selections, targets.allocate(backend, specs)))
         execute(targets.plans(requests, verify), progress)
@@ -155,7 +154,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         Raises one CheckpointError whose `problems` lists all the damage.
         """
         self._check_open()
-        selections, problems = self._each(self._select)
+        selections, problems = self._each(self.select)
         requests = [(selection, None) for selection in selections]
         execute(targets.plans(requests, verify=True), progress, problems)
         if problems:
@@ -175,11 +174,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 problems.append(error)
         return results, problems
 
-    def _select(self, name: str) -> Selection:
+    # The next three methods serve the package's own layers, and are not part of the interface.
+
+    def chosen(self, names: Iterable[str] | None) -> Iterable[str]:
+        return [names] if isinstance(names, str) else self if names is None else names
+
+    def select(self, name: str) -> Selection:
         return select(self.catalog, self.entry(name))
 
     def entry(self, name: str) -> Entry:
-        """Return a tensor's catalog entry, for the package's own layers."""
         catalog = self.catalog
         if name not in catalog.names:
             if not isinstance(name, str):
@@ -196,15 +199,17 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def _check_out(
         self, entry: Entry, shape: geometry.Shape, out: Array, device: str, dtype: NumpyDType | None
     ) -> None:
-        targets.check_writable(out)
+        targets.check_writable(out, "out")
         if device != "auto" and backends.choose(device) is not backends.owner(out):
             raise ValueError(f"device is {device!r}, but out is on {backends.owner(out).name}")
         if dtype is not None and dtype != out.dtype:
             raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
         try:
-            targets.check_fits(entry, shape, out.shape, out.dtype)
+            if out.shape != shape:
+                raise MismatchError(targets.misfit(shape, out.shape))
+            targets.check_dtype(entry, out.dtype)
         except MismatchError as error:
-            raise error.at(self.path) from None
+            raise error.at(self.path, entry.name) from None
 
     def _check_open(self) -> None:
         if self._closed:

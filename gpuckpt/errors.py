@@ -30,7 +30,8 @@ class CheckpointError(Exception):
     """A checkpoint is missing or damaged, or does not match what was asked of it.
 
     `cause` says what is wrong, `file` and `tensor` say where (or are None), and `problems` holds
-    the single errors when several were found together.
+    the single errors when several were found together. After a restore that failed midway,
+    `touched` names the destinations that may have changed.
     """
 
     def __init__(self, cause: str, file: str | None = None, tensor: str | None = None) -> None:
@@ -38,13 +39,14 @@ class CheckpointError(Exception):
         self.cause = cause
         self.file = file
         self.tensor = tensor
+        self.touched: tuple[str, ...] = ()
         self._parts: tuple[CheckpointError, ...] = ()
 
     @classmethod
     def of(cls, problems: Sequence["CheckpointError"], file: str) -> "CheckpointError":
         """Return one error that stands for all of `problems`."""
         if len(problems) == 1:
-            return problems[0]
+            return problems[0].at(file)
         error = cls(f"{len(problems)} problems", file)
         error._parts = tuple(problems)
         return error
@@ -60,9 +62,12 @@ class CheckpointError(Exception):
         return self
 
     def __str__(self) -> str:
-        file = "" if self.file is None else f"{self.file}: "
+        return "\n  ".join([self._line(None), *(part._line(self.file) for part in self._parts)])
+
+    def _line(self, known_file: str | None) -> str:
+        file = "" if self.file in (None, known_file) else f"{self.file}: "
         tensor = "" if self.tensor is None else f"tensor '{self.tensor}': "
-        return "\n  ".join([printable(file + tensor + self.cause), *map(str, self._parts)])
+        return printable(file + tensor + self.cause)
 
 
 class NotFoundError(CheckpointError):

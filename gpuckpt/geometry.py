@@ -76,6 +76,8 @@ def split(
 
     No part spans more than `limit` bytes, or skips more than `gap` bytes between two elements.
     """
+    if 0 in shape_of(box):
+        return
     inner = itemsize
     for axis in reversed(range(len(box))):
         (start, stop), stride = box[axis], strides[axis]

@@ -35,6 +35,22 @@ class Selection(NamedTuple):
 Request: TypeAlias = tuple[Selection, Array | None]
 
 
+class Remapped:
+    """A destination in which index i along `axis` is `array`'s index `rows[i]`, or none if < 0.
+
+    `rows` holds int64 on the array's device.
+    """
+
+    def __init__(self, array: Array, axis: int, rows: Array) -> None:
+        self.array, self.axis, self.rows, self.dtype = array, axis, rows, array.dtype
+        self.shape = (*array.shape[:axis], len(rows), *array.shape[axis + 1 :])
+        self.size = math.prod(self.shape)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Remapped":
+        others = (*index[: self.axis], slice(None), *index[self.axis + 1 :])
+        return Remapped(self.array[others], self.axis, self.rows[index[self.axis]])
+
+
 class Copy(NamedTuple):
     """Fill `target` from the items of `dtype` at `offset` in a buffer."""
 
@@ -146,6 +162,7 @@ class Plan:
     def __init__(self, requests: Sequence[Request], verify: bool) -> None:
         self.verify = verify
         self.size = 0  # the bytes to read, not counting joined gaps
+        self.begun: set[str | None] = set()  # the tensors of the jobs that have been handed out
         self._files: dict[File, dict[int, list[Wanted]]] = {}
         for request in requests:
             entry, region, pieces = request[0]
@@ -173,11 +190,12 @@ class Plan:
                 group = _by_piece(group) if len(group) > 1 else group
                 extent = group[0].piece.extent
                 if extent.inflate or any(wanted.piece.decoder for wanted in group):
+                    self.begun.update(wanted.entry.name for wanted in group)
                     yield Decoding(extent, group)
                     continue
                 if segments and extent.size <= longest < extent.offset + extent.size - start:
                     # In a chunk of its own, the extent has no partial checksums to combine.
-                    yield Chunk(file, end - start, segments)
+                    yield self._chunk(file, end - start, segments)
                     segments = []
                 for segment in self._segments(extent, group, limit):
                     position, size = segment[:2]
@@ -186,7 +204,7 @@ class Plan:
                         and position + size - start <= longest
                         and len(segments) + 2 <= MAX_BUFFERS
                     ):
-                        yield Chunk(file, end - start, segments)
+                        yield self._chunk(file, end - start, segments)
                         segments = []
                     if not segments:
                         start = position
@@ -195,7 +213,11 @@ class Plan:
                     segments.append(segment)
                     end = position + size
             if segments:
-                yield Chunk(file, end - start, segments)
+                yield self._chunk(file, end - start, segments)
+
+    def _chunk(self, file: File, size: int, segments: list[Segment]) -> Chunk:
+        self.begun.update(segment.tensor for segment in segments)
+        return Chunk(file, size, segments)
 
     def _segments(self, extent: Extent, group: list[Wanted], limit: int) -> Iterator[Segment]:
         """Yield what the requests need of an extent, and the rest of it if it is verified."""

@@ -1,14 +1,30 @@
-"""Turns a user's region, a numpy index or TensorFlow's slice text, into a box."""
+"""Turns a user's region into a box.
+
+A region is a numpy index of slices and integers, or the same as text ("[0:8, :]"); TensorFlow's
+slice text ("0,8:-") or a TensorSlice; or an equal part ("part 0 of 3 along axis 1").
+"""
 
 import operator
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from .geometry import Box, Shape, whole
 
-Region = Any  # None, an int, a slice, an ellipsis, a tuple of those, a str or a TensorSlice
+Region = Any
 
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+\s*", re.ASCII)
+_PART = re.compile(r"part (\d+) of (\d+)(?: along(?: axis)? (-?\d+))?", re.ASCII | re.IGNORECASE)
+
+
+class _Part(NamedTuple):
+    number: int
+    of: int
+    axis: int
+
+
+class _Extents(NamedTuple):
+    text: str
+    extents: tuple[tuple[int, int], ...]
 
 
 def parse_extents(text: str) -> tuple[tuple[int, int], ...]:
@@ -35,39 +51,88 @@ def parse_extents(text: str) -> tuple[tuple[int, int], ...]:
     return tuple(extents)
 
 
+def parse(region: Region) -> _Part | _Extents | list[Any]:
+    """Check all that can be checked of a region without a shape."""
+    if hasattr(region, "debug_string"):
+        region = region.debug_string()
+    if isinstance(region, str):
+        return _parse_text(region.strip())
+    items = [] if region is None else list(region) if isinstance(region, tuple) else [region]
+    for item in items:
+        if isinstance(item, slice):
+            if item.step not in (None, 1):
+                raise ValueError(f"a region is a box, so its slices take no step (got {item.step})")
+        elif item is not Ellipsis and (isinstance(item, bool) or not hasattr(item, "__index__")):
+            raise TypeError(f"a region is text, or slices and integers, not {type(item).__name__}")
+    return items
+
+
+def _parse_text(text: str) -> _Part | _Extents | list[Any]:
+    if match := _PART.fullmatch(" ".join(text.split())):
+        part = _Part(int(match[1]), int(match[2]), int(match[3] or 0))
+        if part.number >= part.of:
+            raise ValueError(f"there is no '{text}': parts are numbered from 0")
+        return part
+    try:
+        if not (text.startswith("[") and text.endswith("]")):
+            return _Extents(text, parse_extents(text))
+        items = tuple(map(_parse_item, text[1:-1].split(",")))
+    except (TypeError, ValueError):
+        forms = "'[0:8, :]', 'part 0 of 3 along axis 1' or TensorFlow's '0,8:-'"
+        raise ValueError(f"'{text}' is not a region; write it like {forms}") from None
+    return parse(items)
+
+
+def _parse_item(text: str) -> Any:
+    if ":" in text:
+        return slice(*(int(bound) if bound.strip() else None for bound in text.split(":")))
+    return Ellipsis if text.strip() == "..." else int(text)
+
+
 def resolve(region: Region, shape: Shape) -> tuple[Box, Shape]:
     """Return the box that a region selects, and the result's shape, in which an int has no axis."""
     if region is None:
         return whole(shape), shape
-    if hasattr(region, "debug_string"):
-        region = region.debug_string()
-    if isinstance(region, str):
-        region = _as_index(region, shape)
-    items = list(region) if isinstance(region, tuple) else [region]
+    items = _items(region, shape)
+    box = tuple(_bounds(item, size) for item, size in zip(items, shape))
+    return box, tuple(b - a for (a, b), item in zip(box, items) if isinstance(item, slice))
+
+
+def kept_axes(region: Region, shape: Shape) -> list[int]:
+    """Return the axes that a region does not index with an integer."""
+    return [axis for axis, item in enumerate(_items(region, shape)) if isinstance(item, slice)]
+
+
+def _items(region: Region, shape: Shape) -> list[Any]:
+    items = _as_index(parse(region), shape)
     dots = [place for place, item in enumerate(items) if item is Ellipsis]
     if len(dots) > 1 or len(items) - len(dots) > len(shape):
         raise ValueError(f"the region {region} has too many axes for shape {list(shape)}")
     place = dots[0] if dots else len(items)
     items[place : place + 1] = [slice(None)] * (len(shape) - len(items) + len(dots))
-    box = tuple(_bounds(item, size) for item, size in zip(items, shape))
-    return box, tuple(b - a for (a, b), item in zip(box, items) if isinstance(item, slice))
+    return items
 
 
-def _as_index(text: str, shape: Shape) -> tuple[slice, ...]:
-    extents = parse_extents(text)
-    if len(extents) != len(shape) or any(a + n > size for (a, n), size in zip(extents, shape)):
-        raise ValueError(f"the slice '{text}' does not fit shape {list(shape)}")
-    return tuple(slice(start, None if length < 0 else start + length) for start, length in extents)
+def _as_index(parsed: _Part | _Extents | list[Any], shape: Shape) -> list[Any]:
+    if isinstance(parsed, _Part):
+        number, count, axis = parsed
+        # TensorFlow and PyTorch share out a remainder differently, so neither way is assumed.
+        if not -len(shape) <= axis < len(shape) or shape[axis] % count:
+            raise ValueError(f"shape {list(shape)} has no {count} equal parts along axis {axis}")
+        size = shape[axis] // count
+        return [slice(None)] * (axis % len(shape)) + [slice(number * size, (number + 1) * size)]
+    if isinstance(parsed, _Extents):
+        text, extents = parsed
+        if len(extents) != len(shape) or any(a + n > size for (a, n), size in zip(extents, shape)):
+            raise ValueError(f"the slice '{text}' does not fit shape {list(shape)}")
+        return [slice(start, None if length < 0 else start + length) for start, length in extents]
+    return parsed
 
 
 def _bounds(item: Any, size: int) -> tuple[int, int]:
     if isinstance(item, slice):
-        start, stop, step = item.indices(size)
-        if step != 1:
-            raise ValueError(f"a region is a box, so its slices take no step (got {step})")
+        start, stop, _ = item.indices(size)
         return start, max(start, stop)
-    if isinstance(item, bool) or not hasattr(item, "__index__"):
-        raise TypeError(f"a region is made of slices and integers, not {type(item).__name__}")
     index = operator.index(item)
     if not -size <= index < size:
         raise ValueError(f"index {index} is outside an axis of size {size}")

@@ -1,17 +1,22 @@
 """Where requests end: new arrays, or the caller's own once they are checked."""
 
-from collections.abc import Sequence
+import contextlib
+import types
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from . import backends
+from . import backends, geometry
 from .backends.base import Backend, Spec
 from .backends.host import HOST
 from .catalog import Entry
-from .dtypes import Array, NumpyDType, is_float
+from .dtypes import Array, HostArray, NumpyDType, is_float
 from .errors import MismatchError
 from .geometry import Shape
-from .plan import Plan, Request
+from .plan import Copy, Plan, Remapped, Request
+
+_FILLED_AT_ONCE = 1 << 30  # bytes; the kernel counts a copy's units in 31 bits
 
 
 def allocate(backend: Backend, specs: Sequence[Spec]) -> list[Array]:
@@ -26,29 +31,101 @@ def plans(requests: Sequence[Request], verify: bool) -> list[tuple[Backend, Plan
     """Sort requests by the device of their target, and plan each device's share."""
     shares: dict[Backend, list[Request]] = {}
     for request in requests:
-        backend = HOST if request[1] is None else backends.owner(request[1])
-        shares.setdefault(backend, []).append(request)
+        out = request[1].array if isinstance(request[1], Remapped) else request[1]
+        shares.setdefault(HOST if out is None else backends.owner(out), []).append(request)
     return [(backend, Plan(share, verify)) for backend, share in shares.items()]
 
 
-def check_writable(out: Array) -> None:
-    """Raise unless every element of `out` is memory of its own that can be written."""
-    if backends.owner(out) is HOST and not out.flags.writeable:
-        raise ValueError("the destination is read-only")
+def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
+    """Return `value` as one item of `dtype`, or None if that would do more than round it."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        item = np.array([value], dtype)
+        rounded = "float" in dtype.name or dtype.kind == "c"
+        if np.isfinite(item[0]) == np.isfinite(value) if rounded else item[0] == value:
+            return None if dtype.hasobject else item
+    return None
+
+
+def fill(out: Array, item: HostArray) -> None:
+    """Set every element, as a copy from a source whose strides are 0."""
+    strides, still = geometry.row_major(out.shape, item.itemsize), (0,) * out.ndim
+    with backends.owner(out).lanes(1, item.itemsize) as (lane,), lane:
+        for box in geometry.split(
+            geometry.whole(out.shape), strides, item.itemsize, _FILLED_AT_ONCE
+        ):
+            lane.put(item, [Copy(out[(*geometry.as_slices(box), ...)], item.dtype, 0, still)])
+
+
+def check_writable(out: Array, name: str) -> None:
+    """Raise unless `out` is an array whose every element is writable memory of its own."""
+    if not isinstance(out, np.ndarray) and not backends.is_cupy(out):
+        raise TypeError(f"{name!r} must be a numpy or CuPy array, not {type(out).__name__}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError(f"{name!r} is read-only")
     reach = out.dtype.itemsize
-    for stride, size in sorted(zip(map(abs, out.strides), out.shape)):
-        if size > 1 and stride < reach and out.size:
-            raise ValueError("elements of the destination share memory, as in a broadcast view")
+    for stride, size in (
+        () if out.flags.c_contiguous else sorted(zip(map(abs, out.strides), out.shape))
+    ):
+        if size > 1 and stride < reach:
+            raise ValueError(f"elements of {name!r} share memory, as in a broadcast view")
         reach += (size - 1) * stride
 
 
-def check_fits(entry: Entry, shape: Shape, out_shape: Shape, out_dtype: NumpyDType) -> None:
-    """Raise unless `shape` elements of a stored tensor can go into such a destination."""
+def misfit(shape: Shape, room: Shape) -> str:
+    """Say that a shape does not fit, and what might make it."""
+    hint = ""
+    if sorted(shape) == sorted(room):
+        axes = list(range(len(shape)))
+        permute = [axes.pop([shape[a] for a in axes].index(size)) for size in room]
+        hint = f"; it matches if transposed, as with permute={permute}"
+    elif [size for size in shape if size != 1] == [size for size in room if size != 1]:
+        hint = f"; it matches with reshape={list(room)}"
+    elif len(shape) == len(room):
+        hint = "; a rule with resize=True would copy the overlap"
+    return f"shape {list(shape)} does not fit the destination's {list(room)}{hint}"
+
+
+def check_dtype(entry: Entry, dtype: NumpyDType) -> None:
     stored = entry.dtype.numpy
-    if out_shape != shape:
-        hint = "; it matches if transposed" if out_shape == shape[::-1] else ""
-        cause = f"shape {list(shape)} does not fit the destination's {list(out_shape)}{hint}"
-        raise MismatchError(cause, tensor=entry.name)
-    if stored != out_dtype and not (is_float(stored) and is_float(out_dtype)):
-        cause = f"{entry.dtype.name} is not cast to the destination's {out_dtype}"
-        raise MismatchError(cause, tensor=entry.name)
+    if stored != dtype and not (is_float(stored) and is_float(dtype)):
+        raise MismatchError(f"{entry.dtype.name} is not cast to the destination's {dtype}")
+
+
+def _address(array: Array) -> tuple[int, int]:
+    """Return the device (-1 for the host) and the address of the first element."""
+    if isinstance(array, np.ndarray):
+        return -1, array.ctypes.data
+    return array.device.id, array.data.ptr
+
+
+def identity(array: Array) -> Hashable:
+    """Return what is equal for two arrays exactly when they are the same elements."""
+    return (_address(array), array.shape, array.strides, array.dtype) if array.size else id(array)
+
+
+def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """Yield the indices of each two arrays that share a byte."""
+    spans = []
+    for index, array in enumerate(arrays):
+        if array.size:
+            device, address = _address(array)
+            reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+            low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
+            spans.append(
+                ((device, address + low), (device, address + high + array.itemsize), index)
+            )
+    active: list[tuple[tuple[int, int], int]] = []
+    for start, stop, index in sorted(spans):
+        active = [(end, other) for end, other in active if end > start]
+        for _, other in active:
+            if np.shares_memory(_outline(arrays[other]), _outline(arrays[index])):
+                yield other, index
+        active.append((stop, index))
+
+
+def _outline(array: Array) -> HostArray:
+    """Return a host array with the same addresses, for numpy to reason about and never read."""
+    interface = {"version": 3, "shape": array.shape, "strides": array.strides}
+    interface |= {"typestr": f"|V{array.itemsize}", "data": (_address(array)[1], True)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -21,6 +21,7 @@ static_assert(TILE * TILE == THREADS * UNITS_PER_THREAD, "a block moves one tile
 
 struct Copy {
     u64 source, target;
+    const i64* rows;  // if not null: the target's index for each index of the outermost axis
     u32 first_block;  // ascending; the copy owns the blocks up to the next one's first
     u32 layout;       // in bytes from the start of the table
 };
@@ -34,7 +35,7 @@ struct Axis {
     i64 source, target;  // strides in bytes
 };
 
-static_assert(sizeof(Copy) == 24 && sizeof(Layout) == 16 && sizeof(Axis) == 24, "table layout");
+static_assert(sizeof(Copy) == 32 && sizeof(Layout) == 16 && sizeof(Axis) == 24, "table layout");
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -121,7 +122,7 @@ struct Cast {
     }
 };
 
-// One thread's units. The address of a unit that lies beyond the copy is 0.
+// One thread's units. The address of a unit that is not copied is 0.
 struct Work {
     u64 source[UNITS_PER_THREAD], target[UNITS_PER_THREAD];
     u64* tile;  // shared memory if the copy is tiled, else null
@@ -133,25 +134,29 @@ __device__ inline void place_linear(Work& work, Copy copy, Layout layout, const 
     u32 index[UNITS_PER_THREAD];
 #pragma unroll
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-        index[i] = first + i * THREADS;
+        index[i] = first + i * THREADS < layout.units ? first + i * THREADS : 0;
         work.source[i] = copy.source;
         work.target[i] = copy.target;
     }
 #pragma unroll 1
-    for (u32 k = 0; k < layout.rank; ++k) {
+    for (u32 k = 0; k + 1 < layout.rank; ++k) {
         const Axis axis = axes[k];
 #pragma unroll
         for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-            const u32 outer = k + 1 < layout.rank ? index[i] / u32(axis.size) : 0;
+            const u32 outer = index[i] / u32(axis.size);
             const i64 at = index[i] - outer * u32(axis.size);
             work.source[i] += at * axis.source;
             work.target[i] += at * axis.target;
             index[i] = outer;
         }
     }
+    const Axis outermost = axes[layout.rank - 1];
 #pragma unroll
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-        if (first + i * THREADS >= layout.units) work.source[i] = work.target[i] = 0;
+        const i64 row = copy.rows ? copy.rows[index[i]] : i64(index[i]);
+        work.source[i] += i64(index[i]) * outermost.source;
+        work.target[i] += row * outermost.target;
+        if (row < 0 || first + i * THREADS >= layout.units) work.source[i] = work.target[i] = 0;
     }
 }
 

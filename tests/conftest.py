@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["GPUCKPT_DEVICE"] = "cpu"
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     config.stash[FAKE] = None
     if not config.getoption("--gpu"):
         flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

@@ -19,8 +19,8 @@ from .host import HOST
 def choose(device: str) -> Backend:
     """Return the backend for "auto", "cpu", "cuda" or "cuda:N"."""
     origin = "device"
-    if device == "auto" and (forced := os.environ.get("GPUCKPT_DEVICE")):
-        device, origin = forced, "GPUCKPT_DEVICE"
+    if device == "auto":
+        device, origin = forced(), "GPUCKPT_DEVICE"
     if device == "cpu":
         return HOST
     if device == "auto":
@@ -30,6 +30,11 @@ def choose(device: str) -> Backend:
         kind = ValueError if isinstance(device, str) else TypeError
         raise kind(f"{origin} must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     return _cuda(int(match[1]) if match[1] else _cupy().cuda.runtime.getDevice())
+
+
+def forced() -> str:
+    """Return the device that the environment puts in the place of "auto"."""
+    return os.environ.get("GPUCKPT_DEVICE") or "auto"
 
 
 def owner(array: Array) -> Backend:

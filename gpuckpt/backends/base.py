@@ -60,6 +60,10 @@ class Backend(ABC):
     def fetch(self, array: Array) -> HostArray:
         """Return an array of any strides as contiguous host memory, perhaps without a copy."""
 
+    @abstractmethod
+    def upload(self, array: HostArray) -> Array:
+        """Return a contiguous host array on the device, in time for lanes that are made later."""
+
 
 def nbytes(spec: Spec) -> int:
     return math.prod(spec[0]) * spec[1].itemsize

@@ -8,13 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 from ..dtypes import FLOATS, Array, NumpyDType
 from ..geometry import Shape, row_major
+from ..plan import Remapped
 
 THREADS = 256
 _UNITS_PER_BLOCK = 4 * THREADS
 _TILE = 32
 _WORTH_A_TILE = 8  # along a shorter axis, most of a tile's threads would idle
 _WIDEST = 16
-_COPY = struct.Struct("<QQII")
+_COPY = struct.Struct("<QQQII")
 
 _Axis: TypeAlias = tuple[int, int, int]  # size, source stride, target stride
 
@@ -27,7 +28,9 @@ class Layout(NamedTuple):
     flat_bytes: int  # the copy's size if it is a plain memcpy, else 0
 
 
-Transfer: TypeAlias = tuple[int, int, Layout]  # source address, target address, layout
+# The addresses of the source, of the target and of a remapped axis's rows (or 0), and the layout.
+Transfer: TypeAlias = tuple[int, int, int, Layout]
+_Side: TypeAlias = tuple[NumpyDType, Shape, int]  # dtype, strides, address modulo 16
 
 
 class Table(NamedTuple):
@@ -37,28 +40,27 @@ class Table(NamedTuple):
 
 
 def transfer(source: int, dtype: NumpyDType, strides: Shape | None, target: Array) -> Transfer:
-    """Describe a copy from items at a device address into a CuPy array that is not empty."""
+    """Describe a copy from items at a device address into a destination that is not empty."""
+    shape, remapped, rows = target.shape, None, 0
+    if isinstance(target, Remapped):
+        target, remapped, rows = target.array, target.axis, target.rows.data.ptr
     address = target.data.ptr
+    strides = row_major(shape, dtype.itemsize) if strides is None else strides
     sides = (dtype, strides, source % _WIDEST), (target.dtype, target.strides, address % _WIDEST)
-    return source, address, _layout(target.shape, *sides)
+    return source, address, rows, _layout(shape, *sides, remapped)
 
 
 @lru_cache(maxsize=4096)
-def _layout(
-    shape: Shape,
-    source: tuple[NumpyDType, Shape | None, int],
-    target: tuple[NumpyDType, Shape, int],
-) -> Layout:
-    (source_type, source_strides, source_at), (target_type, target_strides, target_at) = (
-        source,
-        target,
-    )
-    if source_strides is None:
-        source_strides = row_major(shape, source_type.itemsize)
+def _layout(shape: Shape, source: _Side, target: _Side, remapped: int | None) -> Layout:
+    source_type, source_strides, source_at = source
+    target_type, target_strides, target_at = target
+    axes = list(zip(shape, source_strides, target_strides))
+    outermost = [] if remapped is None else [axes.pop(remapped)]
     cast = source_type != target_type
     # The innermost axis is dense on both sides. It counts items for a cast, and else bytes.
     run = (1, source_type.itemsize, target_type.itemsize) if cast else (source_type.itemsize, 1, 1)
-    (length, source_item, target_item), *axes = _merge(run, shape, source_strides, target_strides)
+    (length, source_item, target_item), *axes = _merge(run, axes)
+    axes += outermost
     flat_bytes = 0 if cast or axes else length
 
     source_steps = math.gcd(source_at, *(axis[1] for axis in axes))
@@ -81,9 +83,11 @@ def _layout(
     tiled = False
     if length > width or not axes:
         axes.insert(0, (length // width, source_unit, target_unit))
-    elif width <= (1 if cast else 8):
+    elif width <= (1 if cast else 8) and not outermost:
         dense = min(range(len(axes)), key=lambda index: abs(axes[index][1]))
-        tiled = dense > 0 and min(axes[0][0], axes[dense][0]) >= _WORTH_A_TILE
+        tiled = (
+            dense > 0 and axes[dense][1] != 0 and min(axes[0][0], axes[dense][0]) >= _WORTH_A_TILE
+        )
         if tiled:
             axes.insert(1, axes.pop(dense))
 
@@ -98,10 +102,10 @@ def _layout(
     return Layout(record, blocks, flat_bytes)
 
 
-def _merge(run: _Axis, shape: Shape, source: Shape, target: Shape) -> list[_Axis]:
+def _merge(run: _Axis, axes: list[_Axis]) -> list[_Axis]:
     """Order axes from the target's innermost outwards, joining those dense on both sides."""
     merged = [run]
-    for axis in sorted(zip(shape, source, target), key=lambda axis: abs(axis[2])):
+    for axis in sorted(axes, key=lambda axis: abs(axis[2])):
         size, source_stride, target_stride = merged[-1]
         if axis[1:] == (size * source_stride, size * target_stride):
             merged[-1] = size * axis[0], source_stride, target_stride
@@ -114,11 +118,11 @@ def tables(transfers: Sequence[Transfer], room: int) -> Iterator[Table]:
     """Yield the table for some transfers, or several if one would exceed `room` bytes."""
     start = _COPY.size * len(transfers)
     layouts, places, records, blocks = bytearray(), dict[bytes, int](), [], 0
-    for source, target, (record, count, _) in transfers:
+    for source, target, rows, (record, count, _) in transfers:
         if record not in places:
             places[record] = start + len(layouts)
             layouts += record
-        records.append(_COPY.pack(source, target, blocks, places[record]))
+        records.append(_COPY.pack(source, target, rows, blocks, places[record]))
         blocks += count
     if start + len(layouts) <= room:
         yield Table(b"".join(records) + layouts, len(transfers), blocks)

@@ -10,6 +10,7 @@ CuPy's own kernels are not used, only its memory, streams and launches.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -18,8 +19,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..dtypes import Array, HostArray
+from ..dtypes import Array, HostArray, NumpyDType
 from ..errors import DeviceError
+from ..geometry import Shape, span
 from ..plan import SEGMENT_ALIGNMENT, Copy, Segment, room_for
 from . import copy_table
 from .base import CORES, Backend, Lane, Spec, pack
@@ -33,6 +35,7 @@ _TABLE_ROOM = 1 << 18
 _MOST_PENDING = 4096  # copies for one launch; their table then seldom outgrows its room
 _DIRECT = 1 << 20  # a flat copy of this size is worth a call of its own
 _KEPT_PINNED = 224 << 20
+_JAX_HINT = "; JAX reserves most of a GPU unless XLA_PYTHON_CLIENT_PREALLOCATE=false is set"
 
 
 class _PinnedPool:
@@ -121,8 +124,8 @@ class _CudaLane(Lane):
             return
         slot, sent, staging = self.slots[self._turn], self._sent[self._turn], self._staging.ptr
         pinned = slot.ctypes.data
-        if all(layout.flat_bytes >= _DIRECT for _, _, layout in self._pending):
-            for source, target, layout in self._pending:
+        if all(layout.flat_bytes >= _DIRECT for *_, layout in self._pending):
+            for source, target, _, layout in self._pending:
                 self._send(target, pinned + source - staging, layout.flat_bytes)
             sent.record(self.stream)
         else:
@@ -196,6 +199,14 @@ class CudaBackend(Backend):
             stream.synchronize()
         return host
 
+    def upload(self, array: HostArray) -> Array:
+        (copy,) = self.allocate([(array.shape, array.dtype)])
+        with cupy.cuda.Device(self.index):
+            # CUDA has taken pageable memory by the time that an asynchronous copy returns.
+            stream = cupy.cuda.get_current_stream()
+            copy.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
+        return copy
+
     def launch(self, address: int, table: Table, stream: Any) -> None:
         arguments = np.uint64(address), np.uint64(table.copies)
         self._kernel((table.blocks,), (copy_table.THREADS,), arguments, stream=stream)
@@ -215,7 +226,7 @@ class CudaBackend(Backend):
         raise MemoryError(
             f"{self.name} is out of memory: {sum(sizes):,} bytes are needed, and "
             f"{free + pool.free_bytes():,} of {total:,} are free; load fewer tensors, a narrower "
-            "dtype, or to device='cpu'"
+            f"dtype, or to device='cpu'{_JAX_HINT if 'jax' in sys.modules else ''}"
         )
 
 
@@ -241,3 +252,15 @@ def as_array(memory: Any, shape: Sequence[int], dtype: Any, strides: Any = None)
     if dtype.itemsize > 1:
         return cupy.ndarray(shape, dtype, memory, strides)
     return cupy.ndarray(shape, np.uint8, memory, strides).view(dtype)
+
+
+def borrow(
+    owner: object, device: int, address: int, shape: Shape, dtype: NumpyDType, strides: Shape
+) -> Array:
+    """Return a CuPy array over another library's memory, which keeps `owner` alive."""
+    with cupy.cuda.Device(device):
+        if 0 in shape:
+            return as_array(cupy.cuda.alloc(0), shape, dtype)
+        size = span(shape, strides, dtype.itemsize)
+        memory = cupy.cuda.UnownedMemory(address, size, owner, device)
+        return as_array(cupy.cuda.MemoryPointer(memory, 0), shape, dtype, strides)

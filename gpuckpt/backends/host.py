@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dtypes import Array, HostArray
-from ..plan import SEGMENT_ALIGNMENT, Copy, Segment, room_for
+from ..plan import SEGMENT_ALIGNMENT, Copy, Remapped, Segment, room_for
 from .base import CORES, Backend, Lane, Spec, nbytes, pack
+from .host_copy import assign
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
@@ -39,11 +40,15 @@ def _memory(size: int) -> HostArray:
 def _assign(buffer: HostArray, copies: Sequence[Copy]) -> None:
     for target, dtype, offset, strides in copies:
         source = np.ndarray(target.shape, dtype, buffer, offset, strides)
-        if dtype == target.dtype:
-            target[...] = source
+        if isinstance(target, Remapped):
+            (kept,) = np.nonzero(target.rows >= 0)
+            moved, lead = source.take(kept, target.axis), (slice(None),) * target.axis
+            if dtype != target.dtype:
+                moved, stored = np.empty(moved.shape, target.dtype), moved
+                assign(moved, stored)
+            target.array[(*lead, target.rows[kept])] = moved
         else:
-            with np.errstate(all="ignore"):  # overflow to infinity is the defined result
-                np.copyto(target, source, "unsafe")
+            assign(target, source)
 
 
 class _HostLane(Lane):
@@ -57,7 +62,11 @@ class _HostLane(Lane):
         for _, size, _, _, copies in segments:
             if copies and copies[0].strides is None:
                 target, dtype, _, _ = copies[0]
-                if dtype == target.dtype and target.flags.c_contiguous:
+                if (
+                    dtype == target.dtype
+                    and not isinstance(target, Remapped)
+                    and target.flags.c_contiguous
+                ):
                     buffers.append(target)  # read straight into the result
                     continue
             if self._staging is None:
@@ -97,6 +106,9 @@ class HostBackend(Backend):
 
     def fetch(self, array: Array) -> HostArray:
         return np.asarray(array, order="C")
+
+    def upload(self, array: HostArray) -> Array:
+        return array
 
 
 HOST = HostBackend()

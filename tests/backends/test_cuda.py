@@ -34,7 +34,7 @@ def round_trip(folder, monkeypatch, runtime=None):
     """Save from the device, then restore over a fill still queued on the caller's stream."""
     array = values("float32", (6000, 4))
     gpuckpt.save(folder / "m", {"w": to_device(array, "cuda")}, partitions={"w": (300, 2)})
-    for table_room in (1 << 16, 160):  # with the second, a slot needs several launches
+    for table_room in (1 << 16, 200):  # with the second, a slot needs several launches
         monkeypatch.setattr(cuda, "_TABLE_ROOM", table_room)
         out = to_device(np.zeros_like(array), "cuda")
         with cupy.cuda.Stream(non_blocking=True) as stream:

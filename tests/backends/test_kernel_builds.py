@@ -62,5 +62,5 @@ def test_the_widest_access_is_chosen(view, source, operation, tiled, rank):
     import cupy
 
     target = view(cupy.empty((64, 64), np.float32))
-    layout = copy_table.transfer(4096, np.dtype(source), None, target)[2]
+    layout = copy_table.transfer(4096, np.dtype(source), None, target)[-1]
     assert struct.unpack_from("<III", layout.record) == (operation, tiled, rank)

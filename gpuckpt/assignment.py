@@ -1,0 +1,227 @@
+"""Matches a checkpoint's tensors to named destinations, and finds every problem beforehand."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import geometry, targets
+from .catalog import Piece
+from .checkpoint import Checkpoint
+from .dtypes import Array, HostArray, NumpyDType, from_numpy
+from .errors import CheckpointError, MismatchError, suggest
+from .execute import execute
+from .geometry import Box, Shape
+from .plan import Request, Selection, select
+from .report import Report
+from .route import Route, make_route
+from .rules import Matcher, Rule
+from .training_state import is_bookkeeping, is_optimizer_state
+from .vocabulary import Vocabulary
+
+_COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
+_HINTED = 20  # problems of a kind that get near names, which are slow to find
+
+
+class Target(NamedTuple):
+    """A destination, as far as it is known before it has memory."""
+
+    shape: Shape
+    dtype: NumpyDType
+    identity: Hashable  # equal for tied weights
+    blank: bool = False  # it has no values to keep
+    optional: bool = False  # it needs no source, even when strict
+
+
+class Feed(NamedTuple):
+    """A route, and the checked pieces of its region."""
+
+    route: Route
+    selection: Selection
+
+    def requests(self, window: Box, out: Array) -> Iterator[Request]:
+        entry, region, pieces = self.selection
+        for box, view in self.route.views(window, out):
+            near = [
+                p for p in pieces if box == region or geometry.intersect(p.box, box) is not None
+            ]
+            yield Selection(entry, box, near), view
+
+
+class Assignment:
+    """Which sources feed each target. Making one raises unless the whole restore can go ahead.
+
+    Tied targets are represented by the first of their names.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        wanted: Mapping[str, Target],
+        rules: Sequence[Rule],
+        strict: bool,
+        drop_optimizer: bool,
+    ) -> None:
+        self.checkpoint, self.targets = checkpoint, wanted
+        self.feeds: dict[str, list[Feed]] = {}
+        self.fills: dict[str, HostArray] = {}
+        self.report = Report()
+        self._problems: list[CheckpointError] = list(checkpoint.catalog.damage)
+        self._lapses: list[CheckpointError] = []  # errors only under `strict`
+        self._matcher = Matcher(rules)
+        self._rows: dict[int, tuple[HostArray, int]] = {}
+        self._failed: set[str] = set()
+
+        names = list(checkpoint.catalog.names)
+        by_name: dict[str, list[Feed]] = {}
+        strays = [stray for name in names for stray in self._send(name, by_name, drop_optimizer)]
+        self.tied: dict[Hashable, list[str]] = {}
+        for name, target in wanted.items():
+            self.tied.setdefault(target.identity, []).append(name)
+        for group in self.tied.values():
+            if self._failed.isdisjoint(group):
+                self._settle(group, by_name)
+        self._explain(strays)
+        self.written = dict.fromkeys([*self.feeds, *self.fills])
+        if problems := self._problems + (
+            self._lapses + self._matcher.idle(names) if strict else []
+        ):
+            raise CheckpointError.of(problems, checkpoint.path)
+
+    def _send(
+        self, name: str, by_name: dict[str, list[Feed]], drop_optimizer: bool
+    ) -> Iterator[tuple[str, str]]:
+        """Route one source. Yields (source, target) where it has no such target and needs one."""
+        catalog = self.checkpoint.catalog
+        if drop_optimizer and is_optimizer_state(name, catalog.names):
+            self.report.dropped.append(name)
+            return
+        matches = self._matcher.for_source(name)
+        if matches[0][0].drop or (
+            not any(target in self.targets for _, target in matches)
+            and (is_bookkeeping(name) or is_optimizer_state(name, catalog.names))
+        ):
+            self.report.dropped.append(name)
+            return
+        located: dict[
+            Box, Piece
+        ] = {}  # routes share their pieces, so that the plan reads each once
+        for rule, target in matches:
+            if target not in self.targets:
+                yield name, target
+                continue
+            try:
+                entry = self.checkpoint.entry(name)
+                route = make_route(entry, rule, self.targets[target].shape, self._rows_of)
+                targets.check_dtype(entry, self.targets[target].dtype)
+                pieces = select(catalog, entry, route.region).pieces
+            except CheckpointError as error:
+                if isinstance(error, MismatchError):
+                    error.cause = f"for '{target}', {error.cause}"
+                self._problems.append(error.at(self.checkpoint.path, name))
+                self._failed.add(target)
+                continue
+            pieces = [located.setdefault(piece.box, piece) for piece in pieces]
+            by_name.setdefault(target, []).append(
+                Feed(route, Selection(entry, route.region, pieces))
+            )
+
+    def _rows_of(self, vocabulary: Vocabulary) -> tuple[HostArray, int]:
+        if id(vocabulary) not in self._rows:
+            self._rows[id(vocabulary)] = vocabulary.rows()
+        return self._rows[id(vocabulary)]
+
+    def _settle(self, group: list[str], by_name: Mapping[str, list[Feed]]) -> None:
+        """Decide what one destination, known under the names in `group`, receives."""
+        name, target = group[0], self.targets[group[0]]
+        spellings = [by_name[alias] for alias in group if alias in by_name]
+        feeds = spellings[0] if spellings else []
+        for other in spellings[1:]:
+            if not self._same_values(target, feeds, other):
+                feeds = feeds + other
+        rules = [feed.route.rule for each in spellings for feed in each]
+        if not feeds:
+            rules = [rule for rule in map(self._matcher.for_target, group) if rule]
+        if clash := _clash(feeds):
+            differ = " (tied weights, with different values)" if len(spellings) > 1 else ""
+            self._problem(f"{clash} go to the same place in '{name}'{differ}")
+            return
+        count = sum(feed.route.size for feed in feeds)
+        complete = count == math.prod(target.shape)
+        fills = {repr(rule.fill): rule.fill for rule in rules if rule.fill is not None}
+        if not complete and fills:
+            self._set_fill(name, list(fills.values()))
+        elif not complete and target.blank:
+            cover = "its sources cover only a part" if feeds else "it has no source"
+            self._problem(f"'{name}' has no values of its own, and {cover}; give a rule with fill=")
+        elif not feeds and not rules and not target.optional:
+            self._lapses.append(MismatchError(f"nothing fills '{name}'"))
+        if not feeds:
+            self.report.missing += [] if target.optional and not fills else group
+            return
+        self.feeds[name] = feeds
+        self._record(group, feeds, complete)
+
+    def _record(self, group: list[str], feeds: list[Feed], complete: bool) -> None:
+        target, report = self.targets[group[0]], self.report
+        routes = [feed.route for feed in feeds]
+        report.restored |= dict.fromkeys(group, tuple(route.entry.name for route in routes))
+        report.bytes += sum(route.size * route.entry.dtype.numpy.itemsize for route in routes)
+        for route in routes:
+            if route.entry.dtype.numpy != target.dtype:
+                kinds = route.entry.dtype.name, from_numpy(target.dtype).name
+                report.cast |= dict.fromkeys(group, kinds)
+        if not complete or any(route.size != math.prod(route.shape) for route in routes):
+            report.resized += group
+
+    def _set_fill(self, name: str, fills: list[complex]) -> None:
+        dtype = self.targets[name].dtype
+        if any(fill != fills[0] for fill in fills[1:]):
+            self._problem(f"the rules for '{name}' give different fills")
+        elif (value := targets.scalar(fills[0], dtype)) is None:
+            self._problem(f"fill={fills[0]} is not a value of '{name}', which is {dtype}")
+        else:
+            self.fills[name] = value
+
+    def _same_values(self, target: Target, first: list[Feed], second: list[Feed]) -> bool:
+        """Say whether two spellings of tied weights would write the same bits."""
+        places = [sorted((f.route.place, f.route.size) for f in each) for each in (first, second)]
+        if places[0] != places[1] or _clash(second):
+            return False
+        itemsize = target.dtype.itemsize
+        strides = geometry.row_major(target.shape, itemsize)
+        whole = geometry.whole(target.shape)
+        for window in geometry.split(whole, strides, itemsize, _COMPARED):
+            a, b = (np.zeros(geometry.shape_of(window), target.dtype) for _ in range(2))
+            pairs = [(feed, a) for feed in first] + [(feed, b) for feed in second]
+            requests = [request for feed, out in pairs for request in feed.requests(window, out)]
+            # The spelling that is restored is verified then, and the other has to equal it.
+            execute(targets.plans(requests, verify=False))
+            bits = object if target.dtype.hasobject else np.uint8
+            if not np.array_equal(a.reshape(-1).view(bits), b.reshape(-1).view(bits)):
+                return False
+        return True
+
+    def _explain(self, strays: list[tuple[str, str]]) -> None:
+        self.report.unused = list(dict.fromkeys(name for name, _ in strays))
+        free = self.report.missing or list(self.targets)
+        for number, (name, target) in enumerate(strays):
+            cause = "no destination has its name" if name == target else f"there is no '{target}'"
+            hint = suggest(target, free) if number < _HINTED else ""
+            self._lapses.append(MismatchError(f"unused, as {cause}{hint}", tensor=name))
+
+    def _problem(self, cause: str) -> None:
+        self._problems.append(MismatchError(cause))
+
+
+def _clash(feeds: Sequence[Feed]) -> str:
+    """Name two sources that write the same element, if there are any."""
+    for a, b in itertools.combinations([feed.route for feed in feeds], 2):
+        if geometry.intersect(a.place, b.place) is None:
+            continue
+        by_rows = a.rows is not None and b.rows is not None and a.axis == b.axis
+        if not by_rows or np.intersect1d(a.rows, b.rows).max(initial=-1) >= 0:  # type: ignore[arg-type]
+            return f"'{a.entry.name}' and '{b.entry.name}'"
+    return ""

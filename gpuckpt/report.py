@@ -1,0 +1,31 @@
+"""What a restore did, or would do."""
+
+from dataclasses import dataclass, field
+
+from .errors import listed
+from .text import size_text, table
+
+
+@dataclass
+class Report:
+    """The outcome of a restore. It prints as a short table."""
+
+    restored: dict[str, tuple[str, ...]] = field(default_factory=dict)  # target: its sources
+    cast: dict[str, tuple[str, str]] = field(default_factory=dict)  # target: (from, to)
+    resized: list[str] = field(default_factory=list)  # targets that their sources cover in part
+    missing: list[str] = field(default_factory=list)  # targets without a source
+    unused: list[str] = field(default_factory=list)  # sources without a target
+    dropped: list[str] = field(default_factory=list)  # by a rule, or as training state
+    bytes: int = 0  # of stored values that were used
+    bytes_read: int = 0  # with the rest of what their checksums cover
+    seconds: float = 0.0
+    dry_run: bool = False
+
+    def __str__(self) -> str:
+        casts = ", ".join(sorted({f"{old} to {new}" for old, new in self.cast.values()}))
+        rows = [("restored", len(self.restored), ""), ("cast", len(self.cast), casts)]
+        for kind in ("resized", "missing", "unused", "dropped"):
+            rows.append((kind, len(getattr(self, kind)), listed(getattr(self, kind), most=3)))
+        when = "; dry run, nothing written" if self.dry_run else f" in {self.seconds:.3f} s"
+        read = "" if self.dry_run else f", {size_text(self.bytes_read)} read"
+        return f"{table(rows, right=[1])}\n{size_text(self.bytes)} used{read}{when}"

@@ -1,0 +1,76 @@
+"""Maps the rows of an old vocabulary to those of a new one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .catalog import encode_name
+from .dtypes import HostArray
+from .errors import CheckpointError, suggest
+
+_KEYS = ("old", "new", "axis", "old_size", "new_size", "oov_buckets")
+
+
+class Vocabulary(NamedTuple):
+    """Two lists of tokens, or files with one on each line, and how they index a tensor."""
+
+    old: str | os.PathLike[str] | Sequence[str]
+    new: str | os.PathLike[str] | Sequence[str]
+    axis: int = 0
+    old_size: int | None = None  # use only this many tokens
+    new_size: int | None = None
+    oov_buckets: int = 0  # rows of the target that follow the new tokens
+
+    @classmethod
+    def of(cls, value: Any) -> "Vocabulary":
+        """Check a rule's `vocab`: (old, new), or a mapping with the fields of this class."""
+        if isinstance(value, tuple | list) and (len(value) == 2 or isinstance(value, cls)):
+            value = dict(zip(_KEYS, value))
+        if not isinstance(value, Mapping):
+            raise TypeError("vocab is (old, new), or a table with the keys old and new")
+        for key, item in value.items():
+            if key not in _KEYS:
+                raise ValueError(f"vocab has no key '{key}'{suggest(key, _KEYS)}")
+            kinds = (str, os.PathLike, Sequence) if key in ("old", "new") else (int, type(None))
+            if not isinstance(item, kinds) or (
+                key != "axis" and isinstance(item, int) and item < 0
+            ):
+                raise TypeError(f"vocab's {key} cannot be {item!r}")
+        if not {"old", "new"} <= value.keys():
+            raise ValueError("vocab needs both old and new")
+        return cls(**value)
+
+    def rows(self) -> tuple[HostArray, int]:
+        """Return the new row of each old token (-1 if it is gone), and the count of new rows."""
+        old, new = _tokens(self.old, self.old_size), _tokens(self.new, self.new_size)
+        rows = np.fromiter((new.get(token, -1) for token in old), np.int64, len(old))
+        if not (rows >= 0).any():
+            raise CheckpointError("the old and the new vocabulary share no token")
+        return rows, len(new) + self.oov_buckets
+
+
+def _tokens(source: str | os.PathLike[str] | Sequence[str], size: int | None) -> dict[bytes, int]:
+    path = None
+    if isinstance(source, str | os.PathLike):
+        path = os.path.expanduser(source)
+        try:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+                # Only a line feed ends a line: tokens may be any other control character.
+                lines = file.read().replace("\r\n", "\n").rstrip("\n").split("\n")
+        except OSError as error:
+            raise CheckpointError(f"cannot read the vocabulary: {error.strerror}", path) from None
+        if lines[0].startswith(("\udcff\udcfe", "\udcfe\udcff")):
+            raise CheckpointError("the vocabulary is UTF-16; save it as UTF-8", path)
+        source = lines
+    if size is not None and size > len(source):
+        raise CheckpointError(f"the vocabulary has {len(source):,} tokens, not {size:,}", path)
+    rows: dict[bytes, int] = {}
+    for row, token in enumerate(source[:size]):
+        first = rows.setdefault(token if isinstance(token, bytes) else encode_name(str(token)), row)
+        if first != row:
+            raise CheckpointError(
+                f"the token '{token}' is on lines {first + 1} and {row + 1}", path
+            )
+    return rows

@@ -1,0 +1,97 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import gpuckpt
+import gpuckpt.jax
+from gpuckpt import CheckpointError, Rule
+from gpuckpt.files import File
+from tests.fixtures import contents
+from tests.support import FIXTURES, assert_same, cast, values
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def place(request, pytestconfig):
+    if request.param == "gpu" and not pytestconfig.getoption("--gpu"):
+        pytest.skip("JAX cannot use the fake runtime")
+    return jax.local_devices(backend=request.param)[0]
+
+
+def test_load_gives_native_arrays(place):
+    with jax.enable_x64():
+        found = gpuckpt.jax.load(FIXTURES / "tf", device=place)
+        for name, (kind, array, _) in contents("tf").items():
+            assert kind == "string" or found[name].devices() == {place}
+            if kind[-4:] in ("int4", "int2"):
+                assert np.asarray(found[name]).tolist() == array.tolist()
+            else:
+                assert_same(np.asarray(found[name]), array)
+
+
+def test_narrowing_never_loses_data(tmp_path, place):
+    stored = {"step": np.int64(7), "halves": np.array([0.5, np.nan]), "id": 1 << 40, "third": 1 / 3}
+    gpuckpt.save(tmp_path / "m", stored)
+    found = gpuckpt.jax.load(tmp_path, ["step", "halves"], place)
+    assert (found["step"].dtype, found["step"], found["halves"][0]) == ("int32", 7, 0.5)
+    for name in ("id", "third"):
+        with pytest.raises(CheckpointError, match=f"'{name}': JAX would narrow.*jax_enable_x64"):
+            gpuckpt.jax.load(tmp_path, [name], place)
+    with pytest.raises(CheckpointError, match="JAX would narrow"):
+        gpuckpt.jax.restore({"id": np.zeros((), "i8")}, tmp_path, strict=False, device=place)
+    assert gpuckpt.jax.load(tmp_path, ["third"], place, jnp.float32)["third"] == np.float32(1 / 3)
+
+
+def test_restore_gives_a_new_tree(tmp_path, place):
+    kernel = np.arange(6, dtype="f4").reshape(2, 3)
+    gpuckpt.save(tmp_path / "m", {"dense/kernel": kernel, "emb": kernel})
+    ones = jnp.ones((3, 3), device=place)
+    tree = {
+        "layers": [{"w": jax.ShapeDtypeStruct((3, 2), jnp.bfloat16)}],
+        "emb": ones,
+        "new": ones,
+        "n": 3,
+    }
+    rules = [
+        Rule("dense/kernel", "layers/0/w", permute=(1, 0)),
+        Rule("emb", resize=True),
+        Rule(None, "new"),
+    ]
+    assert gpuckpt.jax.restore(tree, tmp_path, rules, dry_run=True).resized == ["emb"]
+    found, report = gpuckpt.jax.restore(tree, tmp_path, rules, device=place, return_report=True)
+    assert_same(np.asarray(found["layers"][0]["w"]), cast(kernel.T, "bfloat16"))
+    assert found["emb"].tolist() == [*kernel.tolist(), [1, 1, 1]]
+    assert found["emb"].devices() == found["layers"][0]["w"].devices() == {place}
+    assert (found["new"] is ones, found["n"], ones.sum(), report.missing) == (True, 3, 9, ["new"])
+
+
+def test_a_struct_is_never_left_uninitialised(tmp_path, place):
+    gpuckpt.save(tmp_path / "m", {"w": np.ones(2, "f4")})
+    tree = {"w": jax.ShapeDtypeStruct((3,), jnp.float32)}
+    with pytest.raises(CheckpointError, match="'w' has no values of its own"):
+        gpuckpt.jax.restore(tree, tmp_path, [Rule("w", resize=True)], strict=False)
+    found = gpuckpt.jax.restore(tree, tmp_path, [Rule("w", resize=True, fill=9)], device=place)
+    assert found["w"].tolist() == [1, 1, 9]
+
+
+@pytest.mark.parametrize("spec", [(), ("x",), (None, "y"), ("x", "y"), (("y", "x"),)], ids=str)
+@pytest.mark.parametrize("blank", [True, False])
+def test_each_device_gets_its_box_and_replicas_are_read_once(tmp_path, spec, blank, monkeypatch):
+    array = values("int32", (12, 14))
+    gpuckpt.save(tmp_path / "m", {"w": array}, partitions={"w": (3, 2)})
+    mesh = Mesh(np.array(jax.local_devices(backend="cpu")).reshape(2, 4), ("x", "y"))
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    expected = np.full((16, 12), 5, "i4")
+    leaf = jax.device_put(expected.copy(), sharding)
+    if blank:
+        leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    rules = [Rule("w", permute=(1, 0), resize=True, fill=5 if blank else None)]
+    reads, read_into = [], File.read_into
+    monkeypatch.setattr(File, "read_into", lambda *a: reads.append(a) or read_into(*a))
+    found = gpuckpt.jax.restore({"w": leaf}, tmp_path / "m", rules)["w"]
+    expected[:14] = array.T
+    assert found.sharding == sharding
+    for shard in found.addressable_shards:
+        assert_same(np.asarray(shard.data), expected[shard.index])
+    assert sum(size for file, _, _, size in reads if ".data" in file.path) == array.nbytes

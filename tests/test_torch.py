@@ -1,0 +1,162 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gpuckpt
+import gpuckpt.torch
+from gpuckpt import CheckpointError, Rule
+from tests.fixtures import contents
+from tests.support import FIXTURES, assert_same, cast, to_device, values
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request, pytestconfig):
+    if request.param == "cuda" and not pytestconfig.getoption("--gpu"):
+        pytest.skip("torch cannot use the fake runtime")
+    return request.param
+
+
+def bits(tensor):
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.emb, self.head, self.norm = (
+            nn.Embedding(6, 4),
+            nn.Linear(4, 6, False),
+            nn.BatchNorm1d(4),
+        )
+        self.head.weight = self.emb.weight
+
+
+@pytest.fixture
+def trained(tmp_path):
+    state = {k: torch.randn(v.shape) if v.ndim else v + 5 for k, v in Model().state_dict().items()}
+    gpuckpt.save(tmp_path / "m", {k: v.numpy() for k, v in state.items() if k != "head.weight"})
+    return tmp_path / "m", state | {"head.weight": state["emb.weight"]}
+
+
+def test_load_gives_native_tensors(place):
+    found = gpuckpt.torch.load(FIXTURES / "tf", device=place)
+    for name, (kind, array, _) in contents("tf").items():
+        if (
+            array.dtype.hasobject
+            or kind in ("float8_e4m3b11fnuz", "float4_e2m1fn")
+            or kind[-4:] in ("int4", "int2")
+        ):
+            assert_same(found[name], array)
+        else:
+            assert (str(found[name].dtype), found[name].shape) == (
+                f"torch.{array.dtype}",
+                array.shape,
+            )
+            assert (found[name].device.type, bits(found[name])) == (place, array.tobytes())
+    half = gpuckpt.torch.load(FIXTURES / "tf", ["scalar/float32"], place, torch.bfloat16)
+    assert bits(half["scalar/float32"]) == cast(values("float32", ()), "bfloat16").tobytes()
+
+
+@pytest.mark.parametrize("as_state_dict", [False, True])
+@pytest.mark.parametrize("meta", [False, True])
+def test_restore(trained, place, meta, as_state_dict):
+    with torch.device("meta" if meta else place):
+        model = Model()
+    model.emb.weight.note = "kept"
+    target = model.state_dict() if as_state_dict else model
+    gpuckpt.torch.restore(target, trained[0], device=place)
+    state = target if as_state_dict and meta else model.state_dict()
+    assert {k: (v.device.type, bits(v)) for k, v in state.items()} == {
+        k: (place, bits(v)) for k, v in trained[1].items()
+    }
+    assert state["emb.weight"].data_ptr() == state["head.weight"].data_ptr()
+    assert model.head.weight is model.emb.weight
+    assert (model.emb.weight.requires_grad, model.emb.weight.note) == (True, "kept")
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "bool"])
+def test_any_strides_between_canaries(tmp_path, place, kind):
+    array, canvas = values(kind, (40, 33)), values(kind, (35, 90), "canaries")
+    gpuckpt.save(tmp_path / "m", {"w": array, "here": np.ones(2)})
+    base = torch.frombuffer(bytearray(canvas.tobytes()), dtype=getattr(torch, kind))
+    base = base.reshape(canvas.shape).to(place)
+    gpuckpt.torch.restore({"w": base[1:34, 5:85:2].T, "here": torch.zeros(2)}, tmp_path / "m")
+    canvas[1:34, 5:85:2] = array.T
+    assert bits(base) == canvas.tobytes()
+
+
+def test_a_restore_waits_for_torchs_streams(tmp_path, place):
+    if place == "cpu":
+        pytest.skip("the CPU has no streams")
+    gpuckpt.save(tmp_path / "m", {"w": np.ones(1000, "f4")})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        weight = torch.empty(1000, device=place)
+        torch.cuda._sleep(200_000_000)
+        weight.zero_()
+        gpuckpt.torch.restore({"w": weight}, tmp_path / "m")
+        assert weight.sum().item() == 1000
+
+
+def test_borrowed_device_memory(tmp_path):
+    """What a CUDA tensor goes through, with CuPy standing in for torch as the memory's owner."""
+    from gpuckpt.backends.cuda import borrow
+
+    array, canvas = values("float8_e5m2", (3, 4)), values("float8_e5m2", (6, 5), "canaries")
+    gpuckpt.save(tmp_path / "m", {"w": array})
+    owner = to_device(canvas, "cuda")
+    gpuckpt.restore(
+        {"w": borrow(owner, 0, owner.data.ptr + 6, (3, 4), array.dtype, (1, 5))}, tmp_path
+    )
+    canvas[1:5, 1:4] = array.T
+    assert_same(owner, canvas)
+
+
+def test_autograd_notices_the_change(trained):
+    model = Model()
+    loss = (model.emb.weight**2).sum()
+    gpuckpt.torch.restore(model, trained[0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_meta_tensors_are_never_left_uninitialised(trained, place):
+    with torch.device("meta"):
+        model = Model()
+        model.emb.weight = model.head.weight = nn.Parameter(torch.empty(8, 4))
+        model.register_buffer("mask", torch.ones(2), persistent=False)
+    with pytest.raises(
+        CheckpointError, match=r"(?s)2 problems.*'emb.weight' has no values.*'mask'"
+    ):
+        gpuckpt.torch.restore(model, trained[0], [Rule("emb.weight", resize=True)], strict=False)
+    rules = [Rule("emb.weight", resize=True, fill=0), Rule(None, "mask", fill=1)]
+    gpuckpt.torch.restore(model, trained[0], rules, dry_run=True)
+    assert model.norm.weight.is_meta
+    gpuckpt.torch.restore(model, trained[0], rules, device=place)
+    assert model.mask.tolist() == [1, 1]
+    assert model.head.weight.tolist() == [*trained[1]["emb.weight"].tolist(), [0] * 4, [0] * 4]
+
+
+def test_a_buffer_that_is_never_saved_needs_no_source(trained):
+    model = Model()
+    model.register_buffer("mask", torch.ones(1).expand(3), persistent=False)
+    assert gpuckpt.torch.restore(model, trained[0]).missing == []
+
+
+def test_what_cannot_be_filled_in_place_is_refused(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"weight": np.ones((2, 2), "f4")})
+    copying, freed = nn.Linear(2, 2, False), torch.zeros(2, 2)
+    copying.register_state_dict_post_hook(
+        lambda _, state, *__: state.update(weight=state["weight"].clone())
+    )
+    freed.untyped_storage().resize_(0)
+    for model, message in [
+        ({"weight": torch.zeros(2, 2).to_sparse()}, "not a plain"),
+        ({"weight": torch.zeros(2).expand(2, 2)}, "share memory"),
+        ({"weight": freed}, "freed"),
+        ({"weight": np.zeros((2, 2))}, "must be an initialised tensor"),
+        (nn.LazyLinear(2), "must be an initialised tensor"),
+        (copying, "a copy of 'weight'"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            gpuckpt.torch.restore(model, tmp_path / "m")
