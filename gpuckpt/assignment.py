@@ -120,7 +120,7 @@ class Assignment:
             except CheckpointError as error:
                 if isinstance(error, MismatchError):
                     error.cause = f"for '{target}', {error.cause}"
-                self._problems.append(error.at(self.checkpoint.path, name))
+                self._problems.append(error.at(self.checkpoint.path, name).detached())
                 self._failed.add(target)
                 continue
             pieces = [located.setdefault(piece.box, piece) for piece in pieces]

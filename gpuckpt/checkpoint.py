@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
@@ -12,8 +12,8 @@ from . import backends, formats, geometry, regions, shortcut, targets
 from .backends.host import HOST
 from .catalog import Catalog, Entry
 from .dtypes import Array, NumpyDType, after_cast, cast_target
-from .errors import CheckpointError, MismatchError, UnknownTensorError, suggest
-from .execute import Progress, execute, releases_on_error
+from .errors import CheckpointError, MismatchError, UnknownTensorError, releases_on_error, suggest
+from .execute import Progress, execute
 from .plan import Selection, select
 from .training_state import is_slot
 
@@ -56,6 +56,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
         own_name, aliases, slot, _ = self.catalog.variable(name)
         slot = slot or is_slot(name, self.catalog.names)
         return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, own_name, aliases, slot)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (a miss looks for near names)
 
     def __contains__(self, name: object) -> bool:
         return name in self.catalog.names
@@ -171,7 +174,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             try:
                 results.append(function(name))
             except CheckpointError as error:
-                problems.append(error)
+                problems.append(error.detached())
         return results, problems
 
     # The next three methods serve the package's own layers, and are not part of the interface.
@@ -222,6 +225,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             raise CheckpointError.of(damage, self.path)
 
 
+@releases_on_error
 def open(path: Path) -> Checkpoint:
     """Open a checkpoint, reading only its metadata.
 
@@ -233,6 +237,7 @@ def open(path: Path) -> Checkpoint:
     return Checkpoint(formats.open_catalog(os.fsdecode(path)))
 
 
+@releases_on_error
 def load(
     path: Path,
     names: Iterable[str] | None = None,

@@ -1,9 +1,15 @@
 """The exceptions, and the escaping that keeps text from a file inert when it is printed."""
 
 import difflib
+import functools
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import Self
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import ParamSpec, Self, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def printable(text: str) -> str:
@@ -61,6 +67,11 @@ class CheckpointError(Exception):
         self.tensor = tensor if self.tensor is None else self.tensor
         return self
 
+    def detached(self) -> Self:
+        """Drop the traceback, and all that it keeps alive, so that the error can be stored."""
+        self.__context__ = None
+        return self.with_traceback(None)
+
     def __str__(self) -> str:
         return "\n  ".join([self._line(None), *(part._line(self.file) for part in self._parts)])
 
@@ -97,3 +108,21 @@ def suggest(name: str, names: Collection[str]) -> str:
         likely = sorted(names, key=lambda other: -sum(word in other for word in words))
         near = difflib.get_close_matches(name, likely[:500])
     return f"; did you mean {listed(near)}?" if near else ""
+
+
+def releases_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keep a traceback from holding a failed call's arrays and files, which a retry needs."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        earlier = sys.exception()  # the caller's own, if it is handling one
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            link: BaseException | None = error
+            while link is not None and link is not earlier:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
+
+    return call

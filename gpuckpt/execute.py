@@ -2,9 +2,8 @@
 
 import functools
 import threading
-import traceback
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from . import geometry
 from .backends.base import Backend, Lane
@@ -16,9 +15,6 @@ from .plan import Chunk, Decoding, Job, Plan, Segment, Wanted, copies_of
 from .stream import Stream, checksum_error, raw_items
 
 Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 _SMALLEST_CHUNK = 1 << 16
 _WORTH_A_THREAD = 1 << 20
@@ -53,24 +49,6 @@ def execute(
 
 def _report(progress: Progress, before: int, size: int, total: int, done: int) -> None:
     progress(before + min(done, size), total)
-
-
-def releases_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Keep a traceback from holding a failed call's arrays, which would starve the retry."""
-
-    @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            for problem in {error, *getattr(error, "problems", ())}:
-                link: BaseException | None = problem
-                while link is not None:
-                    traceback.clear_frames(link.__traceback__)
-                    link = link.__context__
-            raise
-
-    return call
 
 
 class _Run:
@@ -144,7 +122,7 @@ class _Run:
     def _found(self, error: CheckpointError) -> None:
         if self._damage is None:
             raise error
-        self._damage.append(error)
+        self._damage.append(error.detached())
 
     def _read(self, chunk: Chunk, lane: Lane) -> None:
         file, size, segments = chunk

@@ -101,7 +101,7 @@ class File:
     def too_short(self, needed: int) -> CheckpointError:
         return self.error(
             f"the file is truncated: expected at least {needed:,} bytes, found {self.size:,}; "
-            "copy or download it again"
+            "copy or download it again, with the rest of the same save"
         )
 
     def error(self, symptom: str) -> CheckpointError:

@@ -17,8 +17,8 @@ from .backends.base import Backend
 from .backends.host import HOST
 from .checkpoint import Path
 from .dtypes import Array, HostArray, after_cast, cast_target
-from .errors import DeviceError, MismatchError
-from .execute import Progress, releases_on_error
+from .errors import DeviceError, MismatchError, releases_on_error
+from .execute import Progress
 from .geometry import Box
 from .restoring import Window
 from .rules import Rules, as_rules

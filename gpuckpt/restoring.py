@@ -8,8 +8,8 @@ from . import checkpoint, geometry, targets
 from .assignment import Assignment, Target
 from .checkpoint import Path
 from .dtypes import Array
-from .errors import CheckpointError, MismatchError, listed, printable
-from .execute import Progress, execute, releases_on_error
+from .errors import CheckpointError, MismatchError, listed, printable, releases_on_error
+from .execute import Progress, execute
 from .geometry import Box
 from .plan import Request
 from .report import Report

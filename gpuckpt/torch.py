@@ -11,8 +11,8 @@ from . import backends, checkpoint, dtypes, geometry, restoring, targets
 from .assignment import Assignment, Target
 from .checkpoint import Path
 from .dtypes import Array, HostArray, NumpyDType
-from .errors import DeviceError
-from .execute import Progress, execute, releases_on_error
+from .errors import DeviceError, releases_on_error
+from .execute import Progress, execute
 from .report import Report
 from .restoring import Window
 from .rules import Rules, as_rules

@@ -24,7 +24,9 @@ def choose(device: str) -> Backend:
     if device == "cpu":
         return HOST
     if device == "auto":
-        return _cuda(_cupy().cuda.runtime.getDevice()) if _auto_uses_gpu() else HOST
+        # A child cannot use the CUDA context that it inherits by a fork.
+        usable = _gpu_process() == os.getpid()
+        return _cuda(_cupy().cuda.runtime.getDevice()) if usable else HOST
     match = re.fullmatch(r"cuda(?::([0-9]+))?", device) if isinstance(device, str) else None
     if not match:
         kind = ValueError if isinstance(device, str) else TypeError
@@ -84,16 +86,17 @@ def _cuda(index: int) -> Backend:
 
 
 @cache
-def _auto_uses_gpu() -> bool:
+def _gpu_process() -> int | None:
+    """Return the id of this process if it has a usable GPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
+        return None
     # Without a driver, importing CuPy would only add a second to every start.
     if "cupy" not in sys.modules and not nvml.has_driver():
-        return False
+        return None
     try:
         _cuda(_cupy().cuda.runtime.getDevice())
     except DeviceError as error:
         if nvml.gpus():
             warnings.warn(f"gpuckpt is loading to the CPU, not the GPU: {error}", stacklevel=2)
-        return False
-    return True
+        return None
+    return os.getpid()

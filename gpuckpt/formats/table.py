@@ -12,9 +12,10 @@ entry for each data block: a key that is at least the block's last, and the bloc
 """
 
 import bisect
+import contextlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from ..catalog import Extent
@@ -87,12 +88,10 @@ def _entries(block: Bytes) -> Iterator[tuple[bytes, int, int]]:
 class Table:
     """Reads a table. Opening reads only the footer and the index block."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, promised: Callable[[bytes], int] = len) -> None:
+        """`promised` gives the least size of a table from the value of its empty key."""
         if not is_table(file):
-            raise file.error(
-                f"it does not end as a TensorFlow checkpoint does: it is truncated (at "
-                f"{file.size:,} bytes) or is another kind of file"
-            )
+            raise _not_a_table(file, promised)
         self.file = file
         footer = file.read(file.size - _FOOTER, _FOOTER - len(MAGIC))
         after_metaindex = read_varint(footer, read_varint(footer)[1])[1]
@@ -165,6 +164,21 @@ class Table:
     def _metadata(self, extent: Extent) -> bytes:
         _check_metadata_size(extent.size)
         return _contents(extent)
+
+
+def _not_a_table(file: File, promised: Callable[[bytes], int]) -> CheckpointError:
+    head = file.read(0, min(file.size, 16))
+    if file.size > _FOOTER and not any(head):
+        return file.error("it starts with zeros, as an unfinished download does; fetch it again")
+    if not b"\0\0".startswith(head[:2]):  # the empty key comes first, unless it is compressed
+        return file.error("it is not a TensorFlow checkpoint, or is one that has lost its end")
+    least = file.size + 1
+    with contextlib.suppress(CheckpointError):
+        size, start = read_varint(head, 2)
+        least = max(least, start + size + _FOOTER)
+        _check_metadata_size(size)
+        least = max(least, promised(file.read(start, size)) + _FOOTER)
+    return file.too_short(least)
 
 
 def _check_metadata_size(size: int) -> None:

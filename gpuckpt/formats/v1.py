@@ -14,14 +14,15 @@ from .. import dtypes
 from ..catalog import Catalog, Entry, Extent, Piece, decode_name, encode_name
 from ..errors import CheckpointError
 from ..files import File
-from ..geometry import Box, describe
+from ..geometry import Box, describe, volume
 from ..pb import checkpoint_pb2 as pb
 from ..sources import Source
 from . import slices, wire
 from .table import Table, write_table
-from .tensor_proto import locate_values, typed_field
+from .tensor_proto import is_varint, locate_values, typed_field
 
 _DATA, _VALUES = 2, 3  # SavedTensorSlices.data and SavedSlice.data
+_MOST_REPORTED = 100
 _MAX_RECORD = (1 << 31) - 1024  # protobuf's limit, less room for the fields around the values
 # The types that TensorFlow can restore from this format.
 WRITABLE = frozenset(
@@ -51,11 +52,25 @@ def _read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
     return record.meta
 
 
+def open_shard(file: File) -> Table:
+    return Table(file, _promised)
+
+
+def _promised(meta: bytes) -> int:
+    """Return the fewest bytes that can hold what a shard lists."""
+    size = len(meta)
+    for tensor in _read_meta(meta).tensor:
+        shape, dtype = slices.parse_shape(tensor.shape), dtypes.from_enum(tensor.type)
+        count = sum(volume(slices.box_of(slices.parse_slice(s), shape)) for s in tensor.slice)
+        size += count * (1 if is_varint(dtype) or dtype.numpy.hasobject else dtype.numpy.itemsize)
+    return size
+
+
 class V1Catalog(Catalog):
     format = "tf-v1"
 
     def __init__(
-        self, path: str, files: Sequence[File], open_table: Callable[[File], Shard] = Table
+        self, path: str, files: Sequence[File], open_table: Callable[[File], Shard] = open_shard
     ) -> None:
         self.path, self.files = path, files
         self._listings: dict[str, list[tuple[Shard, pb.SavedSliceMeta]]] = {}
@@ -69,8 +84,12 @@ class V1Catalog(Catalog):
                         name = decode_name(tensor.name)
                         self._listings.setdefault(name, []).append((table, tensor))
             except CheckpointError as error:
-                damage.append(error.at(file.path))
-        if len(damage) == len(files):
+                damage.append(error.at(file.path).detached())
+        failed = len(damage)
+        if failed > _MOST_REPORTED:
+            more = f"{failed - _MOST_REPORTED:,} more of its {len(files):,} shards cannot be read"
+            damage[_MOST_REPORTED:] = [CheckpointError(more, path)]
+        if failed == len(files):
             raise CheckpointError.of(damage, path)
         self.names, self.damage = dict.fromkeys(sorted(self._listings)), damage
 

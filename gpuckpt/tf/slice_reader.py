@@ -12,8 +12,8 @@ from ..checkpoint import Checkpoint, Path
 from ..dtypes import Array
 from ..errors import CheckpointError
 from ..files import File, MemoryFile, open_files
-from ..formats import paths, table
-from ..formats.v1 import Shard, V1Catalog
+from ..formats import paths
+from ..formats.v1 import Shard, V1Catalog, open_shard
 from ..regions import Region, resolve
 from .dtypes import DType, public_type
 from .reader import CheckpointReader
@@ -43,7 +43,7 @@ class TensorSliceSet(NamedTuple):
 
 class _FileTable(Table):
     def __init__(self, path: str) -> None:
-        self._table = table.Table(File(path))
+        self._table = open_shard(File(path))
 
     def get(self, key: bytes) -> bytes | None:
         return self._table.get(key)
@@ -170,5 +170,5 @@ class TensorSliceReader:
             if self._open_function:
                 self._shards[file] = _ForeignShard(file, self._open_function(file.path))
             else:
-                self._shards[file] = table.Table(file)
+                self._shards[file] = open_shard(file)
         return self._shards[file]

@@ -1,0 +1,184 @@
+"""Fuzz targets for every parser. `python -m tests.fuzz TARGET SECONDS` runs one under atheris.
+
+An input is parts joined by a separator. A target builds files from the parts and computes their
+checksums afresh, so that mutations reach the code behind them. It must then either read the
+files or raise CheckpointError.
+"""
+
+import contextlib
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cramjam
+
+import gpuckpt
+from gpuckpt import CheckpointError, dtypes
+from gpuckpt.crc import crc32c, mask
+from gpuckpt.files import File, MemoryFile
+from gpuckpt.formats import graph, object_graph, table
+from gpuckpt.formats.slices import FULL
+from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
+from gpuckpt.pb.graph_pb2 import GraphDef
+from gpuckpt.tf import make_tensor_proto
+from tests import handmade
+from tests.support import values
+
+SEPARATOR = b"<|>"
+KINDS = ["float32", "float16", "int64", "bool", "string", "complex64"]
+
+
+class Target(NamedTuple):
+    seeds: Callable  # takes a folder, and yields lists of parts
+    build: Callable  # takes a folder and parts, and returns the path to open
+
+
+def run(target, folder, data):
+    limit, graph.MAX_FILLED = graph.MAX_FILLED, 1 << 22  # to stay under the memory cap
+    try:
+        with contextlib.suppress(CheckpointError):
+            _read_everything(target.build(folder, data.split(SEPARATOR)))
+    finally:
+        graph.MAX_FILLED = limit
+
+
+def _read_everything(path):
+    with gpuckpt.open(path) as ckpt:
+        with contextlib.suppress(CheckpointError):
+            ckpt.verify()
+        for info in ckpt.survey()[0]:
+            for region in [None, tuple(slice(1, None) for _ in info.shape)]:
+                with contextlib.suppress(CheckpointError):
+                    array = ckpt.read(info.name, region, device="cpu", verify=False)
+                    assert region or array.shape == info.shape
+
+
+def _table(mode, blocks):
+    """Build a table around blocks: raw, compressed by us, or taken to be compressed already."""
+    mode = mode[0] % 4 if mode else 0
+    if mode == 3:
+        return _repaired(b"".join(blocks))
+    keyed = []
+    for number, block in enumerate(blocks):
+        key = b"\xff" * (number + 1)
+        with contextlib.suppress(CheckpointError, ValueError):
+            *_, (key, _, _) = table._entries(block)
+        keyed.append((key, block))
+    return handmade.raw_table(
+        keyed, min(mode, 1), cramjam.snappy.compress_raw if mode == 1 else bytes
+    )
+
+
+def _repaired(stored):
+    """Take the bytes as a whole table, and make every checksum that its handles reach right."""
+    data = bytearray(stored)
+
+    class Repairing(table.Table):
+        def _extent(self, offset, size):
+            end = offset + size + 1
+            data[end : end + 4] = struct.pack("<I", mask(crc32c(data[offset:end], 0)))
+            return super()._extent(offset, size)
+
+    with contextlib.suppress(CheckpointError):
+        Repairing(MemoryFile("", data)).read_all()
+    return bytes(data)
+
+
+def _table_seeds(path):
+    block = handmade.block(table.Table(File(str(path))).read_all().items())
+    yield [b"\0", block]
+    yield [b"\1", block]
+    yield [b"\2", bytes(cramjam.snappy.compress_raw(block))]
+    yield [b"\3", path.read_bytes()]
+
+
+def _save_each(folder, format, kinds):
+    for kind in kinds:
+        tensors = {"w": values(kind, (4, 3)), "s": values(kind, ())}
+        gpuckpt.save(folder / "seed", tensors, format, partitions={"w": (2, 2)}, overwrite=True)
+        yield folder / "seed"
+
+
+def _v1_seeds(folder):
+    for path in _save_each(folder, "tf-v1", KINDS):
+        yield from _table_seeds(path)
+    unusual = {
+        "a": ("int32", (3,), {(FULL,): b"\x38\x05" + handmade.sized(7, b"\1\2")}),
+        "b": ("string", (2,), {(FULL,): handmade.sized(4, b"\1\1ab")}),
+    }
+    yield from _table_seeds(handmade.write_v1(folder / "seed", unusual))
+
+
+def _build_v1(folder, parts):
+    (folder / "v1").write_bytes(_table(parts[0], parts[1:]))
+    return folder / "v1"
+
+
+def _v2_seeds(folder):
+    def parts():
+        data = (folder / "seed.data-00000-of-00001").read_bytes()
+        return ([data, *seed] for seed in _table_seeds(folder / "seed.index"))
+
+    for _ in _save_each(folder, "tf", [*KINDS, "int4"]):
+        yield from parts()
+    data = b"\2ab1234\1c5678"
+    for order in (0, 1):
+        entries = {
+            b"v": handmade.entry("variant", (2,), data),
+            b"w": handmade.entry("int32", (3,), data[:12]),
+        }
+        handmade.write_v2(folder / "seed", entries, data, endianness=order)
+        yield from parts()
+
+
+def _build_v2(folder, parts):
+    (folder / "v2.data-00000-of-00001").write_bytes(parts[0])
+    (folder / "v2.index").write_bytes(_table(b"".join(parts[1:2]), parts[2:]))
+    return folder / "v2"
+
+
+def _graph_seeds(folder):
+    for dtype in dtypes.TABLE:
+        if dtype.name != "variant":
+            message = GraphDef()
+            for name, count in [("whole", 6), ("filled", 2)]:
+                proto = make_tensor_proto(values(dtype.name, (count,)), dtype.name, (2, 3))
+                message.node.add(name=name, op="Const").attr["value"].tensor.CopyFrom(proto)
+            yield [message.SerializeToString()]
+
+
+def _build_graph(folder, parts):
+    (folder / "g.pb").write_bytes(parts[0])
+    return folder / "g.pb"
+
+
+def _metadata_seeds(folder):
+    child, slot = {"node_id": 1, "local_name": b"a"}, {"slot_variable_node_id": 1}
+    nodes = [
+        {"children": [child, child], "slot_variables": [slot]},
+        {"attributes": [{"checkpoint_key": b"w"}]},
+    ]
+    stored = TrackableObjectGraph(nodes=nodes).SerializeToString()
+    for name in (b"m", b"../x/m", b"C:\\\\x\\\\m", b"m-?????-of-00002"):
+        yield [
+            b'model_checkpoint_path: "%s"\nall_model_checkpoint_timestamps: 1.5\n' % name,
+            stored,
+        ]
+
+
+def _build_metadata(folder, parts):
+    """A state file, and an object graph."""
+    with contextlib.suppress(CheckpointError):
+        object_graph.variables(parts[-1], ["w", "a/.ATTRIBUTES/b-keys"])
+    if not (folder / "run").exists():
+        gpuckpt.save(folder / "run" / "m", {"w": 1})
+    (folder / "run" / "checkpoint").write_bytes(parts[0])
+    return folder / "run"
+
+
+TARGETS = {
+    "v1": Target(_v1_seeds, _build_v1),
+    "v2": Target(_v2_seeds, _build_v2),
+    "graph": Target(_graph_seeds, _build_graph),
+    "metadata": Target(_metadata_seeds, _build_metadata),
+}
