@@ -7,6 +7,7 @@ from .checkpoint import Checkpoint, TensorInfo, load, open
 from .errors import CheckpointError, DeviceError
 
 if TYPE_CHECKING:
+    from .converting import convert
     from .report import Report
     from .restoring import restore
     from .rules import Rule
@@ -20,6 +21,7 @@ __all__ = [
     "Report",
     "Rule",
     "TensorInfo",
+    "convert",
     "load",
     "open",
     "restore",
@@ -27,7 +29,13 @@ __all__ = [
 ]
 
 # What a plain load does not need is imported on first use.
-_MODULES = {"Report": "report", "Rule": "rules", "restore": "restoring", "save": "saving"}
+_MODULES = {
+    "Report": "report",
+    "Rule": "rules",
+    "restore": "restoring",
+    "save": "saving",
+    "convert": "converting",
+}
 
 
 def __getattr__(name: str) -> Any:

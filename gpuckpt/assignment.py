@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from .report import Report
 from .route import Route, make_route
 from .rules import Matcher, Rule
 from .training_state import is_bookkeeping, is_optimizer_state
-from .vocabulary import Vocabulary
 
 _COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
 _HINTED = 20  # problems of a kind that get near names, which are slow to find
@@ -62,21 +61,21 @@ class Assignment:
         wanted: Mapping[str, Target],
         rules: Sequence[Rule],
         strict: bool,
-        drop_optimizer: bool,
+        skip: Callable[[str], bool],
+        whole: bool = True,
     ) -> None:
         self.checkpoint, self.targets = checkpoint, wanted
         self.feeds: dict[str, list[Feed]] = {}
         self.fills: dict[str, HostArray] = {}
         self.report = Report()
-        self._problems: list[CheckpointError] = list(checkpoint.catalog.damage)
+        self._problems: list[CheckpointError] = list(checkpoint.catalog.damage) if whole else []
         self._lapses: list[CheckpointError] = []  # errors only under `strict`
         self._matcher = Matcher(rules)
-        self._rows: dict[int, tuple[HostArray, int]] = {}
         self._failed: set[str] = set()
 
         names = list(checkpoint.catalog.names)
         by_name: dict[str, list[Feed]] = {}
-        strays = [stray for name in names for stray in self._send(name, by_name, drop_optimizer)]
+        strays = [stray for name in names for stray in self._send(name, by_name, skip)]
         self.tied: dict[Hashable, list[str]] = {}
         for name, target in wanted.items():
             self.tied.setdefault(target.identity, []).append(name)
@@ -91,11 +90,11 @@ class Assignment:
             raise CheckpointError.of(problems, checkpoint.path)
 
     def _send(
-        self, name: str, by_name: dict[str, list[Feed]], drop_optimizer: bool
+        self, name: str, by_name: dict[str, list[Feed]], skip: Callable[[str], bool]
     ) -> Iterator[tuple[str, str]]:
         """Route one source. Yields (source, target) where it has no such target and needs one."""
         catalog = self.checkpoint.catalog
-        if drop_optimizer and is_optimizer_state(name, catalog.names):
+        if skip(name):
             self.report.dropped.append(name)
             return
         matches = self._matcher.for_source(name)
@@ -114,12 +113,14 @@ class Assignment:
                 continue
             try:
                 entry = self.checkpoint.entry(name)
-                route = make_route(entry, rule, self.targets[target].shape, self._rows_of)
+                route = make_route(entry, rule, self.targets[target].shape)
                 targets.check_dtype(entry, self.targets[target].dtype)
                 pieces = select(catalog, entry, route.region).pieces
             except CheckpointError as error:
                 if isinstance(error, MismatchError):
                     error.cause = f"for '{target}', {error.cause}"
+                    if catalog.is_inferred(name):
+                        error.cause += "; or a shard is lost, as its shape is inferred"
                 self._problems.append(error.at(self.checkpoint.path, name).detached())
                 self._failed.add(target)
                 continue
@@ -127,11 +128,6 @@ class Assignment:
             by_name.setdefault(target, []).append(
                 Feed(route, Selection(entry, route.region, pieces))
             )
-
-    def _rows_of(self, vocabulary: Vocabulary) -> tuple[HostArray, int]:
-        if id(vocabulary) not in self._rows:
-            self._rows[id(vocabulary)] = vocabulary.rows()
-        return self._rows[id(vocabulary)]
 
     def _settle(self, group: list[str], by_name: Mapping[str, list[Feed]]) -> None:
         """Decide what one destination, known under the names in `group`, receives."""

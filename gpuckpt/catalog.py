@@ -5,15 +5,24 @@ The records are named tuples, since a checkpoint may need hundreds of thousands 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
+from .crc import CRC32C, Crc
 from .dtypes import DType, HostArray, NumpyDType
 from .errors import CheckpointError
 from .files import File
 from .geometry import Box, Shape
+from .store import LOCAL, Store
 
 if TYPE_CHECKING:
     from .stream import Stream
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_MOST_REPORTED = 100
+
+# As a checksum: the extent is part of a larger one, so its checksum is noted and not judged.
+PARTIAL = -1
 
 # Reads a piece's stored bytes from the stream and yields its elements, in flat batches.
 Decoder: TypeAlias = Callable[["Stream", DType, int], Iterator[HostArray]]
@@ -34,8 +43,9 @@ class Extent(NamedTuple):
     file: File
     offset: int
     size: int
-    checksum: int | None  # CRC32C, unmasked
+    checksum: int | None  # unmasked
     inflate: Callable[[bytes], bytes] | None = None
+    crc: Crc = CRC32C
 
 
 class Piece(NamedTuple):
@@ -51,6 +61,7 @@ class Piece(NamedTuple):
     size: int
     decoder: Decoder | None = None
     fills: bool = False  # whether the decoder may make many values from few bytes
+    strides: Shape | None = None  # in bytes, for raw items that are not row-major
 
 
 class Variable(NamedTuple):
@@ -62,7 +73,7 @@ class Variable(NamedTuple):
     node: int | None = None  # its number in the object graph
 
 
-# A tensor that is one raw extent: its shape, dtype, file, offset, size and checksum.
+# A tensor that is one raw extent: its shape, dtype, file, offset, size and CRC32C.
 Plain: TypeAlias = tuple[Shape, NumpyDType, File, int, int, int | None]
 
 
@@ -76,6 +87,7 @@ class Catalog(ABC):
     # Faults that hide some of the names, such as a lost shard. The rest can still be read.
     damage: Sequence[CheckpointError] = ()
     has_checksums = True
+    store: Store = LOCAL
 
     @abstractmethod
     def entry(self, name: str) -> Entry:
@@ -91,6 +103,39 @@ class Catalog(ABC):
 
     def variable(self, name: str) -> Variable:
         return Variable()
+
+    def is_inferred(self, name: str) -> bool:
+        """Say whether a tensor's shape is only the bounds of the slices that were found."""
+        return False
+
+
+def attempt_each(
+    store: Store, function: Callable[[_T], _R], items: Sequence[_T]
+) -> tuple[list[_R], list[CheckpointError]]:
+    """Return the results for the items that are sound, and the faults of the others."""
+
+    def attempt(item: _T) -> _R | CheckpointError:
+        try:
+            return function(item)
+        except CheckpointError as error:
+            return error.at(item.path if isinstance(item, File) else None).detached()
+
+    results = store.map(attempt, items)
+    sound = [result for result in results if not isinstance(result, CheckpointError)]
+    return sound, [result for result in results if isinstance(result, CheckpointError)]
+
+
+def gather_shards(
+    store: Store, path: str, files: Sequence[File], read: Callable[[File], _R]
+) -> tuple[list[_R], list[CheckpointError]]:
+    """Read each shard's metadata, and raise only if no shard can be read."""
+    sound, damage = attempt_each(store, read, files)
+    if (more := len(damage) - _MOST_REPORTED) > 0:
+        cause = f"{more:,} more of its {len(files):,} shards cannot be read"
+        damage[_MOST_REPORTED:] = [CheckpointError(cause, path)]
+    if damage and not sound:
+        raise CheckpointError.of(damage, path)
+    return sound, damage
 
 
 def decode_name(stored: bytes) -> str:

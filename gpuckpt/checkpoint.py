@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
@@ -10,15 +11,17 @@ import numpy.typing as npt
 
 from . import backends, formats, geometry, regions, shortcut, targets
 from .backends.host import HOST
-from .catalog import Catalog, Entry
+from .catalog import Catalog, Entry, attempt_each
 from .dtypes import Array, NumpyDType, after_cast, cast_target
 from .errors import CheckpointError, MismatchError, UnknownTensorError, releases_on_error, suggest
 from .execute import Progress, execute
 from .plan import Selection, select
+from .store import LOCAL
 from .training_state import is_slot
 
 Path: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,7 @@ class TensorInfo:
     variable_name: str | None = None  # the variable's own name, where an object graph gives one
     aliases: tuple[str, ...] = ()  # the other paths to a tied variable
     is_optimizer_slot: bool = False
+    shape_is_inferred: bool = False  # from the slices found, because the format does not store it
 
     @property
     def nbytes(self) -> int:
@@ -48,14 +52,19 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._closed = False
         self.path = catalog.path
         self.format = catalog.format
-        self.has_checksums = catalog.has_checksums
+
+    @property
+    def has_checksums(self) -> bool:
+        """False if the format has none, or if anything read so far was saved without them."""
+        return self.catalog.has_checksums
 
     def __getitem__(self, name: str) -> TensorInfo:
         _, shape, dtype, boxes = self.entry(name)
         slices = tuple(map(geometry.as_slices, boxes))
         own_name, aliases, slot, _ = self.catalog.variable(name)
         slot = slot or is_slot(name, self.catalog.names)
-        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, own_name, aliases, slot)
+        about = own_name, aliases, slot, self.catalog.is_inferred(name)
+        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, *about)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 (a miss looks for near names)
@@ -140,7 +149,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         plains = {}
         if backend is HOST:
             plains = {n: p for n in results if (p := shortcut.find(self.catalog, n, cast))}
-        selections = [self.select(name) for name in results if name not in plains]
+        selections = self.catalog.store.map(self.select, [n for n in results if n not in plains])
         if small := shortcut.read_many(plains, verify):
             results |= small
         else:
@@ -169,13 +178,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return self._each(self.__getitem__)
 
     def _each(self, function: Callable[[str], _T]) -> tuple[list[_T], list[CheckpointError]]:
-        results, problems = [], list(self.catalog.damage)
-        for name in self.catalog.names:
-            try:
-                results.append(function(name))
-            except CheckpointError as error:
-                problems.append(error.detached())
-        return results, problems
+        results, problems = attempt_each(self.catalog.store, function, list(self.catalog.names))
+        return results, [*self.catalog.damage, *problems]
 
     # The next three methods serve the package's own layers, and are not part of the interface.
 
@@ -226,15 +230,21 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
 
 @releases_on_error
-def open(path: Path) -> Checkpoint:
+def open(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Checkpoint:
     """Open a checkpoint, reading only its metadata.
 
     >>> with gpuckpt.open("model.ckpt") as ckpt:
     ...     print(ckpt["emb"].shape)
 
-    `path` is the checkpoint's prefix, any of its files, or its folder.
+    `path` is the checkpoint's prefix, any of its files, or its folder. For a URL,
+    `storage_options` go to fsspec.
     """
-    return Checkpoint(formats.open_catalog(os.fsdecode(path)))
+    store, path = LOCAL, os.fsdecode(path)
+    if _URL.match(path):
+        from .remote import connect
+
+        store, path = connect(path, storage_options or {})
+    return Checkpoint(formats.open_catalog(store, path))
 
 
 @releases_on_error
@@ -246,6 +256,7 @@ def load(
     verify: bool = True,
     *,
     progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:
     """Read a checkpoint's tensors, or those in `names`, as CuPy or numpy arrays.
 
@@ -254,5 +265,5 @@ def load(
     `dtype` casts the float16, bfloat16, float32 and float64 tensors, and no others.
     `progress(done, total)` is called with counts of bytes.
     """
-    with open(path) as checkpoint:
+    with open(path, storage_options=storage_options) as checkpoint:
         return checkpoint.load(names, device, dtype, verify, progress=progress)

@@ -21,7 +21,7 @@ class DType:
     """An element type as a checkpoint stores it."""
 
     name: str
-    enum: int  # TensorFlow's number for it
+    enum: int  # TensorFlow's number for it, or 0 if it has none
     field: int  # the TensorProto field that holds its values
     held_as: str = ""  # the numpy name, where it differs
     bits: int = 0  # for types under 8 bits, which lie in the low bits of a byte each
@@ -64,9 +64,10 @@ TABLE = (
     DType("int2", 31, 7, bits=2),
     DType("uint2", 32, 7, bits=2),
     DType("float4_e2m1fn", 33, 18, bits=4),
+    DType("float8_e8m0fnu", 0, 0),
 )
 BY_NAME = {dtype.name: dtype for dtype in TABLE}
-_BY_ENUM = {dtype.enum: dtype for dtype in TABLE}
+_BY_ENUM = {dtype.enum: dtype for dtype in TABLE if dtype.enum}
 
 
 def numpy_dtype(like: npt.DTypeLike) -> NumpyDType:

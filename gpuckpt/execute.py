@@ -7,8 +7,7 @@ from typing import TypeAlias
 
 from . import geometry
 from .backends.base import Backend, Lane
-from .catalog import Extent
-from .crc import combine, crc32c
+from .catalog import PARTIAL, Extent
 from .dtypes import HostArray
 from .errors import CheckpointError, listed
 from .plan import Chunk, Decoding, Job, Plan, Segment, Wanted, copies_of
@@ -18,6 +17,7 @@ Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
 
 _SMALLEST_CHUNK = 1 << 16
 _WORTH_A_THREAD = 1 << 20
+_REMOTE_WORKERS = 12
 
 
 def execute(
@@ -33,7 +33,9 @@ def execute(
     total = sum(plan.size for _, plan in work)
     done = 0
     for backend, plan in work:
-        count = max(1, min(backend.workers, plan.size // _WORTH_A_THREAD))
+        # Threads that wait for a server need no core of their own.
+        workers = max(backend.workers, _REMOTE_WORKERS if plan.remote else 1)
+        count = max(1, min(workers, plan.size // _WORTH_A_THREAD))
         # Small loads get small buffers, since pinning memory is slow, and still use every lane.
         share = 1 << (plan.size // count).bit_length()
         limit = min(backend.chunk_bytes, max(share, _SMALLEST_CHUNK))
@@ -55,7 +57,7 @@ class _Run:
     """What the workers of one plan share."""
 
     def __init__(self, plan: Plan, limit: int, damage: list[CheckpointError] | None) -> None:
-        self._jobs = plan.jobs(limit)
+        self._jobs, self._partial = plan.jobs(limit), plan.partial_checksums
         self._verify, self._limit, self._damage = plan.verify, limit, damage
         self._lock = threading.Lock()
         self._error: BaseException | None = None
@@ -139,7 +141,7 @@ class _Run:
         first = crc = 0
         for index, (_, size, extent, _, _) in enumerate(segments, 1):
             if extent is not None:
-                crc = crc32c(buffers[index - 1], crc)
+                crc = extent.crc.update(buffers[index - 1], crc)
                 if index < len(segments) and segments[index].extent is extent:
                     continue
                 if size != extent.size or crc != extent.checksum:
@@ -159,8 +161,10 @@ class _Run:
         parts.sort()
         crc = parts[0][2]
         for _, size, part in parts[1:]:
-            crc = combine(crc, part, size)
-        if crc != extent.checksum:
+            crc = extent.crc.combine(crc, part, size)
+        if extent.checksum == PARTIAL:
+            self._partial[id(extent)] = crc
+        elif crc != extent.checksum:
             self._found(_blame(checksum_error(extent, crc), sorted(names)))
 
     def _decode(self, job: Decoding, lane: Lane) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from .errors import CheckpointError
 
 MAX_BUFFERS = 1024  # for one read; this is IOV_MAX
-_KEPT_OPEN = 32
 _PAGE = 1024
 
 LFS_POINTER = b"version https://git-lfs"
@@ -51,6 +50,8 @@ class File:
     something needs its bytes.
     """
 
+    remote = False  # whether every read waits for a reply
+
     def __init__(self, path: str, keep_open: bool = False) -> None:
         self.path = path
         self.size = 0
@@ -76,7 +77,7 @@ class File:
             descriptor = self._descriptor or self._open()
             while (count := os.preadv(descriptor.number, buffers, offset)) < size:
                 if not count:
-                    raise self._changed()
+                    raise self.changed()
                 offset, size, buffers = offset + count, size - count, _after(buffers, count)
         except OSError as error:
             raise CheckpointError(f"cannot read it: {error.strerror}", self.path) from None
@@ -94,9 +95,9 @@ class File:
         try:
             status = os.stat(descriptor.number if descriptor else self.path)
         except OSError:
-            raise self._changed() from None
+            raise self.changed() from None
         if _identity(status) != self._identity:
-            raise self._changed()
+            raise self.changed()
 
     def too_short(self, needed: int) -> CheckpointError:
         return self.error(
@@ -124,12 +125,12 @@ class File:
     def _open(self) -> _Descriptor:
         descriptor = _Descriptor(self.path)
         if _identity(os.fstat(descriptor.number)) != self._identity:
-            raise self._changed()
+            raise self.changed()
         if self._keep_open:
             self._descriptor = descriptor
         return descriptor
 
-    def _changed(self) -> CheckpointError:
+    def changed(self) -> CheckpointError:
         cause = "the file changed after the checkpoint was opened; open it again once it is written"
         return CheckpointError(cause, self.path)
 
@@ -141,24 +142,27 @@ class MemoryFile(File):
         self.path, self.size, self.fault, self._data = path, len(data), None, data
 
     def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
-        for flat in _after(buffers, 0):
-            flat[:] = np.frombuffer(self._data, np.uint8, flat.size, offset)
-            offset += flat.size
+        scatter(self._data, offset, buffers)
 
     def check_unchanged(self) -> None:
         pass
 
 
-def open_files(paths: Sequence[str]) -> list[File]:
-    """Prepare a checkpoint's files. Only the first few stay open, as there may be thousands."""
-    return [File(path, keep_open=index < _KEPT_OPEN) for index, path in enumerate(paths)]
+def flat_views(buffers: Sequence[Any]) -> list[Any]:
+    return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+
+
+def scatter(data: bytes, offset: int, buffers: Sequence[Any]) -> None:
+    """Fill buffers in turn from bytes in memory."""
+    for flat in flat_views(buffers):
+        flat[:] = np.frombuffer(data, np.uint8, flat.size, offset)
+        offset += flat.size
 
 
 def _after(buffers: Sequence[Any], count: int) -> list[Any]:
     """Return what is left of `buffers` when their first `count` bytes are filled."""
     rest = []
-    for buffer in buffers:
-        flat = np.frombuffer(buffer, np.uint8)
+    for flat in flat_views(buffers):
         if count < flat.size:
             rest.append(flat[count:])
         count = max(0, count - flat.size)

@@ -96,6 +96,26 @@ def split(
             yield (*fixed, (first, min(first + step, stop)), *box[axis + 1 :])
 
 
+def split_stored(box: Box, strides: Shape, itemsize: int, limit: int, gap: float) -> Iterator[Box]:
+    """Like `split`, for an array whose axes may be stored in any order."""
+    order = sorted(range(len(box)), key=lambda axis: -strides[axis])
+    if order == sorted(order):
+        return split(box, strides, itemsize, limit, gap)
+    moved = tuple(box[axis] for axis in order), tuple(strides[axis] for axis in order)
+    back = [order.index(axis) for axis in range(len(box))]
+    return (tuple(part[i] for i in back) for part in split(*moved, itemsize, limit, gap))
+
+
+def self_overlapping(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Say whether the axes fail to nest, so that two elements may share bytes."""
+    reach = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def boxes_between(shape: Shape, first: int, stop: int) -> Iterator[Box]:
     """Yield the boxes that hold elements `first` to `stop` of a row-major array."""
     if not shape:

@@ -4,7 +4,7 @@ JAX arrays must not be written, so results are filled as numpy or CuPy arrays an
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import backends, checkpoint, geometry, restoring, targets
-from .assignment import Assignment, Target
+from .assignment import Target
 from .backends.base import Backend
 from .backends.host import HOST
 from .checkpoint import Path
@@ -21,7 +21,7 @@ from .errors import DeviceError, MismatchError, releases_on_error
 from .execute import Progress
 from .geometry import Box
 from .restoring import Window
-from .rules import Rules, as_rules
+from .rules import Rules
 
 __all__ = ["load", "restore"]
 
@@ -35,6 +35,7 @@ def load(
     verify: bool = True,
     *,
     progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Like `gpuckpt.load`, but gives JAX arrays. Strings stay numpy arrays.
 
@@ -44,7 +45,7 @@ def load(
     and is an error if not.
     """
     place, cast = _device(device), cast_target(dtype)
-    with checkpoint.open(path) as ckpt:
+    with checkpoint.open(path, storage_options=storage_options) as ckpt:
         results: dict[str, Any] = dict.fromkeys(ckpt.chosen(names))
         backend = _backend(place, np.dtype(np.float32))
         direct = [
@@ -74,6 +75,7 @@ def restore(
     return_report: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Return a new tree like `tree`, with a checkpoint's values; see `gpuckpt.restore`.
 
@@ -95,10 +97,10 @@ def restore(
         if isinstance(getattr(leaf, "dtype", None), np.dtype)
     }
     default = jax.sharding.SingleDeviceSharding(_device(device))
-    with checkpoint.open(path) as ckpt:
-        assignment = Assignment(ckpt, wanted, as_rules(rules), strict, drop_optimizer)
+    with checkpoint.open(path, storage_options=storage_options) as ckpt:
+        assignment = restoring.assign(ckpt, wanted, rules, strict, drop_optimizer)
         if dry_run:
-            return restoring.finished(assignment.report, start, dry_run)
+            return assignment.report.finished(start, dry_run)
         fresh = [n for n in wanted if n in assignment.written or wanted[n].blank]
         shardings = {name: getattr(leaves[name], "sharding", None) or default for name in fresh}
         shares = [
@@ -122,7 +124,7 @@ def restore(
         shape = wanted[name].shape
         leaves[name] = jax.make_array_from_single_device_arrays(shape, shardings[name], parts)
     result = jax.tree_util.tree_unflatten(structure, leaves.values())
-    report = restoring.finished(assignment.report, start, dry_run)
+    report = assignment.report.finished(start, dry_run)
     return (result, report) if return_report else result
 
 

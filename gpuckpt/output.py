@@ -26,7 +26,7 @@ class Output:
         folder = os.path.dirname(self._path) or "."
         with self._reporting():
             os.makedirs(folder, exist_ok=True)
-            self._replacing = bool(self._replaced())
+            self._replacing = bool(self.replaced())
             self._work = tempfile.mkdtemp(prefix=".gpuckpt-", dir=folder)
         return self
 
@@ -50,7 +50,8 @@ class Output:
         os.makedirs(os.path.join(self._work, kind), exist_ok=True)
         return os.path.join(self._work, kind, os.path.basename(path))
 
-    def _replaced(self) -> list[str]:
+    def replaced(self) -> list[str]:
+        """Return the files that would be replaced, or raise if that is not allowed."""
         old = self._existing()
         if old and not self._overwrite:
             raise CheckpointError("it already exists; allow overwriting to replace it", old[0])
@@ -60,7 +61,7 @@ class Output:
         moves: list[tuple[str, str]] = []
         started = 0
         try:
-            moves += [(path, self._aside("old", path)) for path in self._replaced()]
+            moves += [(path, self._aside("old", path)) for path in self.replaced()]
             moves += [(self._aside("new", path), path) for path in self._created]
             for move in moves:
                 started += 1

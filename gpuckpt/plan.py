@@ -7,7 +7,7 @@ the number of bytes.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 from . import geometry
@@ -19,6 +19,7 @@ from .geometry import Box, Shape
 
 # Reading through a gap of this size costs less than a second system call.
 JOIN_GAP = 1 << 14
+_REMOTE_JOIN_GAP = 1 << 20  # or than a second request
 SEGMENT_ALIGNMENT = 16  # the widest item, and the widest access of the kernel
 
 
@@ -107,7 +108,7 @@ def select(catalog: Catalog, entry: Entry, region: Box | None = None) -> Selecti
             indices = (0,)
         else:
             indices = _covering(entry.shape, entry.boxes, region)
-        pieces = [catalog.locate(entry, index) for index in indices]
+        pieces = catalog.store.map(partial(catalog.locate, entry), indices)
         for piece in pieces:
             _check_size(piece, entry)
     except CheckpointError as error:
@@ -132,12 +133,14 @@ def _covering(shape: Shape, boxes: tuple[Box, ...], region: Box) -> list[int]:
 
 
 def _check_size(piece: Piece, entry: Entry) -> None:
-    file, offset, size, _, _ = piece.extent
+    file, offset, size = piece.extent[:3]
     if offset < 0 or size < 0:
         raise CheckpointError(f"its offset ({offset}) or size ({size}) is negative")
     if offset + size > file.size:
         raise file.too_short(offset + size)
-    count = 0 if piece.fills else geometry.volume(piece.box)
+    if piece.strides or piece.fills:  # only its format can tell what size it should have
+        return
+    count = geometry.volume(piece.box)
     # An encoded value takes at least a byte, which bounds what a small file can make us allocate.
     if piece.size < count if piece.decoder else piece.size != count * entry.dtype.numpy.itemsize:
         kind = f"{entry.dtype.name} {list(geometry.shape_of(piece.box))}"
@@ -163,6 +166,7 @@ class Plan:
         self.verify = verify
         self.size = 0  # the bytes to read, not counting joined gaps
         self.begun: set[str | None] = set()  # the tensors of the jobs that have been handed out
+        self.partial_checksums: dict[int, int] = {}  # by id, for the extents that ask for it
         self._files: dict[File, dict[int, list[Wanted]]] = {}
         for request in requests:
             entry, region, pieces = request[0]
@@ -180,12 +184,16 @@ class Plan:
     def files(self) -> list[File]:
         return list(self._files)
 
+    @property
+    def remote(self) -> bool:
+        return any(file.remote for file in self._files)
+
     def jobs(self, limit: int) -> Iterator[Job]:
         """Yield the jobs. No segment is longer than `limit` bytes."""
         longest = _longest_chunk(limit)
         for file, extents in self._files.items():
             segments: list[Segment] = []
-            start = end = 0
+            start, end, gap = 0, 0, _REMOTE_JOIN_GAP if file.remote else JOIN_GAP
             for group in sorted(extents.values(), key=lambda group: group[0].piece.extent.offset):
                 group = _by_piece(group) if len(group) > 1 else group
                 extent = group[0].piece.extent
@@ -197,10 +205,10 @@ class Plan:
                     # In a chunk of its own, the extent has no partial checksums to combine.
                     yield self._chunk(file, end - start, segments)
                     segments = []
-                for segment in self._segments(extent, group, limit):
+                for segment in self._segments(extent, group, limit, gap):
                     position, size = segment[:2]
                     if segments and not (
-                        0 <= position - end <= JOIN_GAP
+                        0 <= position - end <= gap
                         and position + size - start <= longest
                         and len(segments) + 2 <= MAX_BUFFERS
                     ):
@@ -219,13 +227,15 @@ class Plan:
         self.begun.update(segment.tensor for segment in segments)
         return Chunk(file, size, segments)
 
-    def _segments(self, extent: Extent, group: list[Wanted], limit: int) -> Iterator[Segment]:
+    def _segments(
+        self, extent: Extent, group: list[Wanted], limit: int, gap: int
+    ) -> Iterator[Segment]:
         """Yield what the requests need of an extent, and the rest of it if it is verified."""
         checked = extent if self.verify and extent.checksum is not None else None
         cursor = extent.offset
         for wanted in group:
             name = wanted.entry.name
-            for position, size, copies in _parts(wanted, limit, math.inf if checked else JOIN_GAP):
+            for position, size, copies in _parts(wanted, limit, math.inf if checked else gap):
                 if checked and cursor < position:
                     yield from _hash_only(checked, name, cursor, position, limit)
                 yield Segment(position, size, checked, name, copies)
@@ -264,6 +274,7 @@ def _parts(wanted: Wanted, limit: int, gap: float) -> Iterator[tuple[int, int, l
     (_, region, _), out = requests[0]
     if (
         piece.size <= limit
+        and not piece.strides
         and len(requests) == 1
         and region in (piece.box, geometry.whole(entry.shape))
     ):
@@ -274,10 +285,14 @@ def _parts(wanted: Wanted, limit: int, gap: float) -> Iterator[tuple[int, int, l
         return
     needed = geometry.intersect(geometry.bounding([r.region for r, _ in requests]), piece.box)
     assert needed is not None
-    strides = geometry.row_major(geometry.shape_of(piece.box), dtype.itemsize)
-    for part in geometry.split(needed, strides, dtype.itemsize, limit, gap):
+    strides = piece.strides or geometry.row_major(geometry.shape_of(piece.box), dtype.itemsize)
+    for part in geometry.split_stored(needed, strides, dtype.itemsize, limit, gap):
         size = geometry.span(geometry.shape_of(part), strides, dtype.itemsize)
         copies = copies_of(part, 0, strides, wanted)
-        if len(copies) == 1 and copies[0].target.size * dtype.itemsize == size:
+        if (
+            len(copies) == 1
+            and not piece.strides
+            and copies[0].target.size * dtype.itemsize == size
+        ):
             copies = [copies[0]._replace(strides=None)]
         yield base + geometry.offset_of(geometry.relative(part, piece.box), strides), size, copies

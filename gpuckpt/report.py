@@ -1,6 +1,8 @@
 """What a restore did, or would do."""
 
+import time
 from dataclasses import dataclass, field
+from typing import Self
 
 from .errors import listed
 from .text import size_text, table
@@ -8,7 +10,7 @@ from .text import size_text, table
 
 @dataclass
 class Report:
-    """The outcome of a restore. It prints as a short table."""
+    """The outcome of a restore or a conversion. It prints as a short table."""
 
     restored: dict[str, tuple[str, ...]] = field(default_factory=dict)  # target: its sources
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)  # target: (from, to)
@@ -16,16 +18,25 @@ class Report:
     missing: list[str] = field(default_factory=list)  # targets without a source
     unused: list[str] = field(default_factory=list)  # sources without a target
     dropped: list[str] = field(default_factory=list)  # by a rule, or as training state
+    skipped: dict[str, str] = field(default_factory=dict)  # by `convert`: name, reason
     bytes: int = 0  # of stored values that were used
     bytes_read: int = 0  # with the rest of what their checksums cover
     seconds: float = 0.0
     dry_run: bool = False
+
+    def finished(self, start: float, dry_run: bool) -> Self:
+        self.seconds, self.dry_run = time.perf_counter() - start, dry_run
+        return self
 
     def __str__(self) -> str:
         casts = ", ".join(sorted({f"{old} to {new}" for old, new in self.cast.values()}))
         rows = [("restored", len(self.restored), ""), ("cast", len(self.cast), casts)]
         for kind in ("resized", "missing", "unused", "dropped"):
             rows.append((kind, len(getattr(self, kind)), listed(getattr(self, kind), most=3)))
+        reasons: dict[str, list[str]] = {}
+        for name, reason in self.skipped.items():
+            reasons.setdefault(reason, []).append(name)
+        rows += [("skipped", len(n), f"{listed(n, most=20)}: {why}") for why, n in reasons.items()]
         when = "; dry run, nothing written" if self.dry_run else f" in {self.seconds:.3f} s"
         read = "" if self.dry_run else f", {size_text(self.bytes_read)} read"
         return f"{table(rows, right=[1])}\n{size_text(self.bytes)} used{read}{when}"

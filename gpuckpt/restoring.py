@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 from . import checkpoint, geometry, targets
 from .assignment import Assignment, Target
-from .checkpoint import Path
+from .checkpoint import Checkpoint, Path
 from .dtypes import Array
 from .errors import CheckpointError, MismatchError, listed, printable, releases_on_error
 from .execute import Progress, execute
+from .filters import name_filter
 from .geometry import Box
-from .plan import Request
 from .report import Report
 from .rules import Rules, as_rules
+from .sharing import SharedChecksums, Team
+
+_ALONE = Team()
 
 
 class Window(NamedTuple):
@@ -35,6 +38,7 @@ def restore(
     drop_optimizer: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Fill existing numpy or CuPy arrays from a checkpoint. Nested mappings are joined by "/".
 
@@ -50,8 +54,8 @@ def restore(
             raise ValueError(f"two arrays are called {name!r}")
         targets.check_writable(array, name)
     wanted = {name: Target(a.shape, a.dtype, targets.identity(a)) for name, a in flat.items()}
-    with checkpoint.open(path) as ckpt:
-        assignment = Assignment(ckpt, wanted, as_rules(rules), strict, drop_optimizer)
+    with checkpoint.open(path, storage_options=storage_options) as ckpt:
+        assignment = assign(ckpt, wanted, rules, strict, drop_optimizer)
         windows = [
             Window(name, geometry.whole(flat[name].shape), flat[name])
             for name in assignment.written
@@ -59,7 +63,14 @@ def restore(
         check_apart(windows, ckpt.path)
         if not dry_run:
             write(assignment, windows, verify, progress)
-    return finished(assignment.report, start, dry_run)
+    return assignment.report.finished(start, dry_run)
+
+
+def assign(
+    ckpt: Checkpoint, wanted: Mapping[str, Target], rules: Rules, strict: bool, drop_optimizer: bool
+) -> Assignment:
+    skip = name_filter(ckpt.catalog.names, None, None, drop_optimizer)
+    return Assignment(ckpt, wanted, as_rules(rules), strict, skip)
 
 
 def _flatten(arrays: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Array]]:
@@ -84,34 +95,47 @@ def check_apart(windows: Sequence[Window], path: str) -> None:
         raise CheckpointError.of(problems, path)
 
 
-def requests_for(assignment: Assignment, windows: Sequence[Window]) -> list[Request]:
-    return [
-        request
-        for name, box, array in windows
-        for feed in assignment.feeds.get(name, ())
-        for request in feed.requests(box, array)
-    ]
-
-
 def write(
     assignment: Assignment,
     windows: Sequence[Window],
     verify: bool,
     progress: Progress | None,
+    team: Team = _ALONE,
     in_place: bool = True,
 ) -> None:
     """Fill the windows. If that fails, the error names the targets that may have changed."""
-    plans = targets.plans(requests_for(assignment, windows), verify)
-    assignment.report.bytes_read = sum(plan.size for _, plan in plans)
+    report, shared, plans = assignment.report, None, []
+    with team.together() as needs:
+        requests = [
+            request
+            for name, box, array in windows
+            for feed in assignment.feeds.get(name, ())
+            for request in feed.requests(box, array)
+        ]
+        if team.gather:
+            report.bytes = sum(
+                geometry.volume(s.region) * s.entry.dtype.numpy.itemsize for s, _ in requests
+            )
+            shared = SharedChecksums(assignment.checkpoint.catalog, requests if verify else [])
+            needs.append(shared.needs())
     try:
-        for name, _, array in windows:
-            if name in assignment.fills:
-                targets.fill(array, assignment.fills[name])
-        execute(plans, progress)
+        with team.together() as findings:
+            if shared:
+                requests = shared.narrowed(needs) or requests
+            plans = targets.plans(requests, verify)
+            for name, _, array in windows:
+                if name in assignment.fills:
+                    targets.fill(array, assignment.fills[name])
+            execute(plans, progress)
+            findings += shared.findings([plan for _, plan in plans]) if shared else []
+        if shared:
+            with team.together():
+                shared.judge(findings)
     except BaseException as error:
-        if in_place:
+        if in_place and plans:
             _note_touched(error, assignment, {name for _, plan in plans for name in plan.begun})
         raise
+    report.bytes_read = sum(plan.size for _, plan in plans)
 
 
 def _note_touched(error: BaseException, assignment: Assignment, sources: set[str | None]) -> None:
@@ -125,8 +149,3 @@ def _note_touched(error: BaseException, assignment: Assignment, sources: set[str
         error.cause += f"; {text}"
     elif touched:
         error.add_note(printable(text))
-
-
-def finished(report: Report, start: float, dry_run: bool) -> Report:
-    report.seconds, report.dry_run = time.perf_counter() - start, dry_run
-    return report

@@ -6,7 +6,7 @@ source's. Filling those views is an ordinary request, so no rule needs a tempora
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,6 @@ from .geometry import Box, Shape
 from .plan import Remapped
 from .rules import Rule
 from .targets import misfit
-from .vocabulary import Vocabulary
-
-Rows = Callable[[Vocabulary], tuple[HostArray, int]]
 
 
 class Route(NamedTuple):
@@ -96,7 +93,7 @@ def reshaped(shape: Shape, rule: Rule, wanted: Shape) -> Shape:
     return result
 
 
-def make_route(entry: Entry, rule: Rule, target: Shape, rows_of: Rows) -> Route:
+def make_route(entry: Entry, rule: Rule, target: Shape) -> Route:
     """Fit a tensor to a destination of shape `target`, or raise MismatchError."""
     try:
         region, order, shape = moved_shape(entry, rule)
@@ -105,7 +102,7 @@ def make_route(entry: Entry, rule: Rule, target: Shape, rows_of: Rows) -> Route:
     except ValueError as error:
         raise MismatchError(str(error)) from None
     if rule.vocab is not None and len(shape) == len(room):
-        return _remapping(Route(entry, rule, region, order, shape, place), target, rows_of)
+        return _remapping(Route(entry, rule, region, order, shape, place), target)
     if rule.resize and len(shape) == len(room):
         place = geometry.whole(tuple(map(min, shape, room)))
         return Route(entry, rule, region, order, shape, place)
@@ -114,12 +111,12 @@ def make_route(entry: Entry, rule: Rule, target: Shape, rows_of: Rows) -> Route:
     return Route(entry, rule, region, order, geometry.shape_of(place), place)
 
 
-def _remapping(route: Route, target: Shape, rows_of: Rows) -> Route:
+def _remapping(route: Route, target: Shape) -> Route:
     shape, axis = route.shape, route.rule.vocab.axis
     if not -len(shape) <= axis < len(shape):
         raise MismatchError(f"shape {list(shape)} has no axis {axis} for the vocabulary")
     axis %= len(shape)
-    rows, count = rows_of(route.rule.vocab)
+    rows, count = route.rule.vocab.rows
     if target != (wanted := (*shape[:axis], target[axis], *shape[axis + 1 :])):
         raise MismatchError(misfit(wanted, target))
     if len(rows) > shape[axis]:

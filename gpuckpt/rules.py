@@ -138,7 +138,7 @@ def _from_table(table: dict[str, Any], folder: str) -> Rule:
         for key, name in files.items()
         if isinstance(name, str)
     }
-    return dataclasses.replace(rule, vocab=rule.vocab._replace(**beside))
+    return dataclasses.replace(rule, vocab=dataclasses.replace(rule.vocab, **beside))
 
 
 class Matcher:

@@ -27,7 +27,8 @@ def find(catalog: Catalog, name: str, cast: NumpyDType | None) -> Plain | None:
     if plain := catalog.plain(name):
         shape, dtype, file, offset, size, _ = plain
         if (
-            0 < size == math.prod(shape) * dtype.itemsize <= _SMALL
+            not file.remote
+            and 0 < size == math.prod(shape) * dtype.itemsize <= _SMALL
             and 0 <= offset <= file.size - size
             and (cast is None or after_cast(dtype, cast) == dtype)
         ):

@@ -1,6 +1,7 @@
 """A tensor as the writers see it: something that yields its values in bounded blocks."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,10 @@ class Source(NamedTuple):
     fetch: Callable[[Box], HostArray]  # gives a box as a contiguous array of `dtype`
     advance: Callable[[int], None] | None = None  # is told the bytes of each block
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.numpy.itemsize
+
     def blocks(self, box: Box, limit: int = BLOCK_BYTES) -> Iterator[HostArray]:
         """Yield the elements of a box in row-major order, as flat arrays."""
         shape, itemsize = geometry.shape_of(box), self.dtype.numpy.itemsize
@@ -32,3 +37,19 @@ class Source(NamedTuple):
     def quietly(self) -> "Source":
         """Return this source for an extra pass, which does not count as progress."""
         return self._replace(advance=None)
+
+
+def reporting(
+    sources: Sequence[Source], progress: Callable[[int, int], object] | None
+) -> Sequence[Source]:
+    """Return sources that together tell `progress` how many of their bytes they have yielded."""
+    if not progress:
+        return sources
+    total, done = sum(source.nbytes for source in sources), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(done, total)
+
+    return [source._replace(advance=advance) for source in sources]

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from .catalog import Extent
-from .crc import crc32c
 from .dtypes import DType, HostArray
 from .errors import CheckpointError
 from .files import FileView
 
 STEP = 1 << 18  # bytes decoded at a time; their temporaries then stay in the processor's cache
+_REMOTE_STEP = 4 << 20
 
 
 def checksum_error(extent: Extent, found: int) -> CheckpointError:
@@ -24,7 +24,11 @@ def checksum_error(extent: Extent, found: int) -> CheckpointError:
 def read_whole(extent: Extent, verify: bool = True) -> bytes:
     """Return an extent's bytes, checked and inflated."""
     stored = extent.file.read(extent.offset, extent.size)
-    if verify and extent.checksum is not None and (found := crc32c(stored, 0)) != extent.checksum:
+    if (
+        verify
+        and extent.checksum is not None
+        and (found := extent.crc.update(stored, 0)) != extent.checksum
+    ):
         raise checksum_error(extent, found)
     return extent.inflate(stored) if extent.inflate else stored
 
@@ -33,12 +37,17 @@ class Stream:
     """Hands a decoder the bytes of one piece after another, and hashes them on the way."""
 
     def __init__(self, extent: Extent, verify: bool) -> None:
-        self._extent = extent
+        self._extent, self.verify = extent, verify
         self._data: bytes | FileView
         if extent.inflate:
             self._data, self._hashing = read_whole(extent, verify), False
         else:
-            self._data = FileView(extent.file, extent.offset, extent.size, STEP)
+            self._data = FileView(
+                extent.file,
+                extent.offset,
+                extent.size,
+                _REMOTE_STEP if extent.file.remote else STEP,
+            )
             self._hashing = verify and extent.checksum is not None
         self._position = self._crc = 0
         self.left = 0  # bytes of the current piece that are not yet taken
@@ -62,7 +71,7 @@ class Stream:
         self._position += size
         self.left -= size
         if self._hashing:
-            self._crc = crc32c(data if hashed_as is None else hashed_as, self._crc)
+            self._crc = self._extent.crc.update(data if hashed_as is None else hashed_as, self._crc)
         return data
 
     def finish(self) -> None:

@@ -63,13 +63,10 @@ def check_writable(out: Array, name: str) -> None:
         raise TypeError(f"{name!r} must be a numpy or CuPy array, not {type(out).__name__}")
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError(f"{name!r} is read-only")
-    reach = out.dtype.itemsize
-    for stride, size in (
-        () if out.flags.c_contiguous else sorted(zip(map(abs, out.strides), out.shape))
+    if not out.flags.c_contiguous and geometry.self_overlapping(
+        out.shape, out.strides, out.itemsize
     ):
-        if size > 1 and stride < reach:
-            raise ValueError(f"elements of {name!r} share memory, as in a broadcast view")
-        reach += (size - 1) * stride
+        raise ValueError(f"elements of {name!r} share memory, as in a broadcast view")
 
 
 def misfit(shape: Shape, room: Shape) -> str:

@@ -24,6 +24,7 @@ _OF_OPTIMIZER = re.compile(
     r".*\.ATTRIBUTES/.*",
     re.DOTALL,
 )
+_OF_TORCH_OPTIMIZER = re.compile(r"(?:\w+\.)?optim(?:izers?)?\.(?:state|param_groups)\.")
 _BOOKKEEPING = re.compile(
     r"_CHECKPOINTABLE_OBJECT_GRAPH|global_step|save_counter/\.ATTRIBUTES/VARIABLE_VALUE"
     r"|(?:.*/)?\.ATTRIBUTES/OBJECT_CONFIG_JSON|(?:.*/)?keras_api/metrics/.*",
@@ -47,7 +48,7 @@ def is_optimizer_state(name: str, names: Container[str]) -> bool:
     """Say whether a tensor is a slot, or one of an optimizer's counters and settings."""
     if is_slot(name, names) or _POWERS.fullmatch(name):
         return True
-    if "optimizer" in name and _OF_OPTIMIZER.fullmatch(name):
+    if "optim" in name and (_OF_OPTIMIZER.fullmatch(name) or _OF_TORCH_OPTIMIZER.match(name)):
         return True
     return (match := _KERAS_SLOT.fullmatch(name)) is not None and not match[1]
 

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from .errors import CheckpointError, suggest
 _KEYS = ("old", "new", "axis", "old_size", "new_size", "oov_buckets")
 
 
-class Vocabulary(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
     """Two lists of tokens, or files with one on each line, and how they index a tensor."""
 
     old: str | os.PathLike[str] | Sequence[str]
@@ -26,7 +29,9 @@ class Vocabulary(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> "Vocabulary":
         """Check a rule's `vocab`: (old, new), or a mapping with the fields of this class."""
-        if isinstance(value, tuple | list) and (len(value) == 2 or isinstance(value, cls)):
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, tuple | list) and len(value) == 2:
             value = dict(zip(_KEYS, value))
         if not isinstance(value, Mapping):
             raise TypeError("vocab is (old, new), or a table with the keys old and new")
@@ -42,8 +47,9 @@ class Vocabulary(NamedTuple):
             raise ValueError("vocab needs both old and new")
         return cls(**value)
 
+    @cached_property
     def rows(self) -> tuple[HostArray, int]:
-        """Return the new row of each old token (-1 if it is gone), and the count of new rows."""
+        """The new row of each old token (-1 if it is gone), and the count of new rows."""
         old, new = _tokens(self.old, self.old_size), _tokens(self.new, self.new_size)
         rows = np.fromiter((new.get(token, -1) for token in old), np.int64, len(old))
         if not (rows >= 0).any():

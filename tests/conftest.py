@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuckpt.backends.host import HostBackend
+from gpuckpt.cli import main
 from tests import fake_cuda
 
 FAKE = pytest.StashKey[fake_cuda.Runtime | None]()
@@ -81,6 +82,14 @@ def tf(pytestconfig):
     import tensorflow
 
     return tensorflow
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
 
 
 def pytest_generate_tests(metafunc):

@@ -10,7 +10,7 @@ from gpuckpt import dtypes
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
-V2_TYPES = [dtype.name for dtype in dtypes.TABLE if dtype.name != "variant"]
+V2_TYPES = [dtype.name for dtype in dtypes.TABLE if dtype.enum and dtype.name != "variant"]
 V1_TYPES = [
     *("float16", "float32", "float64", "complex64", "complex128", "bool", "string"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "qint8", "quint8", "qint32"),

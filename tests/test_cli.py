@@ -8,21 +8,11 @@ import sys
 import termios
 
 import numpy as np
-import pytest
 
 import gpuckpt
-from gpuckpt.cli import main
 from tests.support import ROOT, flip
 
 EXAMPLE = ROOT / "examples" / "partitioned"
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 def test_load(cli, device):

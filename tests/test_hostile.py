@@ -24,6 +24,7 @@ EDGES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:invalid.* escape sequence")
 @pytest.mark.parametrize("name", TARGETS)
 def test_seeded_fuzzing(tmp_path, name):
     rng, target = random.Random(name), TARGETS[name]

@@ -40,6 +40,8 @@ def test_a_failure_at_any_read_leaves_nothing(format, failure, device, tiny_chun
             if next(turns) == failing**2 // 2:
                 if failure == "read error":
                     raise OSError(errno.EIO, "Input/output error")
+                if device == "cuda":  # a signal could land in the fake runtime, which cannot raise
+                    raise KeyboardInterrupt
                 signal.raise_signal(signal.SIGINT)
             return preadv(*arguments)
 

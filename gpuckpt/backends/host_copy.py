@@ -11,11 +11,13 @@ _CACHE_LINE = 64
 
 
 def assign(target: HostArray, source: HostArray) -> None:
-    """Copy, with a cast if the dtypes differ. `source` is a box of a row-major array."""
+    """Copy, with a cast if the dtypes differ."""
     if source.nbytes < _BLOCK // 8 or source.dtype.hasobject:
         _convert(target, source)
         return
     target, source = target.squeeze(), source.squeeze()
+    order = np.argsort(source.strides)[::-1]
+    target, source = target.transpose(order), source.transpose(order)
     transposed = abs(target.strides[-1]) > min(map(abs, target.strides))
     if not transposed and source.dtype == target.dtype:
         target[...] = source

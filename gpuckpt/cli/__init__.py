@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import CheckpointError, DeviceError
-from . import doctor, load, ls, verify
+from . import convert, diff, doctor, load, ls, show, verify
 from .terminal import COULD_NOT_RUN, complain
 
-_COMMANDS = {"load": load, "ls": ls, "verify": verify, "doctor": doctor}
+_COMMANDS = (load, ls, show, verify, diff, convert, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,7 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"gpuckpt {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)

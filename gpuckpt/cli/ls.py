@@ -71,6 +71,7 @@ def _record(info: TensorInfo) -> dict[str, Any]:
         "variable_name": info.variable_name,
         "aliases": info.aliases,
         "is_optimizer_slot": info.is_optimizer_slot,
+        "shape_is_inferred": info.shape_is_inferred,
     }
 
 
@@ -82,6 +83,8 @@ def _cells(info: TensorInfo, variable: "GraphVariable | None") -> tuple[object, 
 
 
 def _notes(info: TensorInfo, variable: "GraphVariable | None") -> Iterator[str]:
+    if info.shape_is_inferred:
+        yield "shape inferred"
     if info.is_optimizer_slot:
         yield "optimizer slot"
     if info.variable_name:

@@ -11,8 +11,16 @@ from ..execute import Progress
 OK, FOUND, COULD_NOT_RUN = 0, 1, 2
 
 
-def add_path(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the checkpoint's prefix, one of its files, or its folder")
+def add_path(parser: argparse.ArgumentParser, name: str = "path") -> None:
+    parser.add_argument(name, help="a checkpoint's prefix, file or folder, or a URL of one")
+
+
+def add_filters(parser: argparse.ArgumentParser, rules_apply_to: str = "the source") -> None:
+    parser.add_argument("--rules", metavar="FILE", help=f"TOML rules for {rules_apply_to}")
+    for name, verb in [("include", "keep only"), ("exclude", "leave out")]:
+        text = f"{verb} the tensors whose whole name matches (repeatable)"
+        parser.add_argument(f"--{name}", action="append", metavar="REGEX", help=text)
+    parser.add_argument("--drop-optimizer", action="store_true", help="leave out optimizer state")
 
 
 def complain(message: object) -> None:

@@ -24,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
         return FOUND
     checked = "structure and checksums"
     if not ckpt.has_checksums:
-        checked = "structure only, as the files have no checksums"
+        checked = "structure only, as it was saved without checksums"
     print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {checked}")
+    if inferred := sum(map(ckpt.catalog.is_inferred, ckpt)):
+        print(f"{counted(inferred, 'shape')} inferred: a lost last shard would not show")
     return OK

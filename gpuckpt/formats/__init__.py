@@ -1,21 +1,28 @@
 """The formats. Each fills a catalog, and nothing downstream asks which one it was."""
 
+import importlib
+
 from ..catalog import Catalog
 from ..errors import CheckpointError
-from ..files import open_files
-from .graph import open_graph
+from ..store import Store
 from .paths import resolve
-from .v1 import V1Catalog
-from .v2 import V2Catalog
+
+# Each of these modules has `open_catalog(store, location)`.
+_MODULES = {
+    "tf": "v2",
+    "tf-v1": "v1",
+    "tf-graph": "graph",
+    "safetensors": "safetensors",
+    "dcp": "dcp",
+}
 
 
-def open_catalog(path: str) -> Catalog:
-    location = resolve(path)
+def open_catalog(store: Store, path: str) -> Catalog:
+    location = resolve(path, store)
+    module = importlib.import_module(f".{_MODULES[location.format]}", __name__)
     try:
-        if location.format == "tf-v1":
-            return V1Catalog(location.path, open_files(location.files))
-        if location.format == "tf-graph":
-            return open_graph(location.path)
-        return V2Catalog(location.path)
+        catalog: Catalog = module.open_catalog(store, location)
     except CheckpointError as error:
         raise error.at(location.path + ".index" * (location.format == "tf")) from None
+    catalog.store = store
+    return catalog

@@ -13,7 +13,9 @@ from .. import dtypes, geometry
 from ..catalog import Catalog, Entry, Extent, Piece, decode_name
 from ..errors import CheckpointError
 from ..files import File, FileView
+from ..store import Store
 from . import slices, wire
+from .names import Location
 from .tensor_proto import locate_values
 
 # One stored value may stand for a tensor of any size, as in an initialiser of zeros.
@@ -83,8 +85,8 @@ def may_be_graph(file: File) -> bool:
     return named and head[used + inner_used + size :].startswith(b"\x12")
 
 
-def open_graph(path: str) -> ProtoCatalog:
-    file = File(path, keep_open=True)
+def open_catalog(store: Store, location: Location) -> Catalog:
+    (file,) = store.files([location.path])
     ranges = {}
     for name, where in _constants(file):
         if name in ranges:

@@ -1,13 +1,31 @@
-"""How TensorFlow names the files of a checkpoint."""
+"""How each format names its files."""
 
 import re
+from typing import NamedTuple
+
+from ..errors import CheckpointError
 
 MAX_SHARDS = 99_999
 STATE_FILE = "checkpoint"
+SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
+SAFETENSORS = ".safetensors"
+SAFETENSORS_INDEX = ".safetensors.index.json"
+DCP_METADATA = ".metadata"
 
 DATA = re.compile(r"(.*)\.data-[0-9]{5}-of-[0-9]{5}", re.DOTALL)
 # A V1 shard, or the pattern that a Saver returns for all of them.
 SHARD = re.compile(r"(.*)(?<!\.data)-(?:[0-9]{5}|\?{5}|\*)-of-(?!0{5})([0-9]{5})", re.DOTALL)
+# These count from 1: (stem, number, count), and DCP's (rank, number, count).
+NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5,6})\.safetensors", re.DOTALL)
+RANKED = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
+
+
+class Location(NamedTuple):
+    """A checkpoint, with the path that names it. `files` is empty where an index lists them."""
+
+    format: str
+    path: str
+    files: tuple[str, ...] = ()
 
 
 def shard_paths(prefix: str, count: int) -> list[str]:
@@ -16,3 +34,19 @@ def shard_paths(prefix: str, count: int) -> list[str]:
 
 def data_paths(prefix: str, count: int) -> list[str]:
     return shard_paths(prefix + ".data", count)
+
+
+def numbered_paths(stem: str, count: int) -> list[str]:
+    return [f"{stem}-{number:05}-of-{count:05}{SAFETENSORS}" for number in range(1, count + 1)]
+
+
+def check_inside(name: object) -> str:
+    """Return a file name that an index gives, unless it could lead out of the index's folder."""
+    if (
+        not isinstance(name, str)
+        or re.search(r"[\0\\:\ud800-\udfff]", name)
+        or {"", ".."}.intersection(name.split("/"))
+    ):
+        shown = name if isinstance(name, str) else type(name).__name__
+        raise CheckpointError(f"'{shown}' is not the name of a file in the checkpoint's folder")
+    return name

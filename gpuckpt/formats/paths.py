@@ -1,172 +1,111 @@
-"""Finds the checkpoint that a path means: a prefix, any one of its files, a pattern or a folder."""
+"""Finds the checkpoint that a path means: a prefix, any of its files, a pattern or a folder."""
 
-import glob
 import os
 import re
-from typing import NamedTuple
+from typing import NoReturn
 
 from ..errors import NotFoundError, listed, suggest
-from ..files import File
 from ..pb.checkpoint_pb2 import CheckpointState
+from ..store import LOCAL, Store
+from .folders import checkpoints_in, graphs_in, owner, saved_model, v1_shards
 from .graph import may_be_graph
-from .names import DATA, SHARD, STATE_FILE, shard_paths
+from .names import DATA, DCP_METADATA, SAFETENSORS, SAVED_MODELS, SHARD, STATE_FILE, Location
 from .table import is_table
 
-_SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 _MAX_STATE = 16 << 20
 
 
-class Location(NamedTuple):
-    """A checkpoint, and the shortest path that names it."""
-
-    format: str
-    path: str
-    files: tuple[str, ...] = ()
-
-
-def resolve(path: str) -> Location:
+def resolve(path: str, store: Store = LOCAL) -> Location:
     if not path or "\0" in path:
         raise ValueError(f"{path!r} is not a path")
-    found = _literal(path)
+    found = _literal(store, path)
     if not found and path.startswith("~"):
-        found = _literal(path := os.path.expanduser(path))
-    return found or _pattern(path)
+        found = _literal(store, path := os.path.expanduser(path))
+    return found or _pattern(store, path)
 
 
-def _literal(path: str) -> Location | None:
+def _literal(store: Store, path: str) -> Location | None:
     folder, name = os.path.split(path)
-    if name and os.path.lexists(path + ".index"):
-        if os.path.isdir(path) and _checkpoints_in(path):
+    kind = store.kind(path)
+    if name and store.kind(path + ".index"):
+        if kind == "folder" and checkpoints_in(store, path):
             choices = listed([path + ".index", path + os.sep])
             raise NotFoundError(f"it is both a prefix and a folder; open one of {choices}", path)
         return Location("tf", path)
-    if os.path.isdir(path):
-        return in_folder(path)
-    if not os.path.lexists(path):
-        return _prefix(path)
-    if name.endswith(".index"):
-        return Location("tf", path.removesuffix(".index"))
-    if match := DATA.fullmatch(path):
-        return Location("tf", match[1])
-    if match := SHARD.fullmatch(path):
-        return _shards(match[1], int(match[2]))
-    if not is_table(File(path)):
+    if kind != "file":
+        return in_folder(store, path) if kind else _prefix(store, path)
+    if location := owner(store, path):
+        return location
+    file = store.file(path)
+    if not is_table(file):
         if name == STATE_FILE:
-            return from_state(folder)
-        if name in _SAVED_MODELS:
-            return _saved_model(folder)
-        if name.endswith(".meta"):
-            return _prefix(path.removesuffix(".meta")) or _not_found(path.removesuffix(".meta"))
-        if may_be_graph(File(path)):
+            return from_state(store, folder)
+        if name in SAVED_MODELS:
+            return saved_model(folder)
+        if (prefix := path.removesuffix(".meta")) != path:
+            return _prefix(store, prefix) or _not_found(store, prefix)
+        if may_be_graph(file):
             return Location("tf-graph", path)
+        if file.size > 10 and file.read(4, 6) == b'\0\0\0\0{"':
+            return Location("safetensors", path, (path,))
     return Location("tf-v1", path, (path,))
 
 
-def _shards(prefix: str, count: int) -> Location:
-    return Location("tf-v1", f"{prefix}-?????-of-{count:05}", tuple(shard_paths(prefix, count)))
-
-
-def _list(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder or "."))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise NotFoundError(f"cannot list the folder: {error.strerror}", folder) from None
-
-
-def _prefix(path: str) -> Location | None:
-    """Return the checkpoint that was saved under `path`, which may be a Saver's pattern."""
-    if os.path.lexists(path + ".index"):
+def _prefix(store: Store, path: str) -> Location | None:
+    """Return the checkpoint that TensorFlow saved under `path`, which may be a Saver's pattern."""
+    if store.kind(path + ".index"):
         return Location("tf", path)
-    if os.path.isfile(path):
+    if store.kind(path) == "file":
         return Location("tf-v1", path, (path,))
     folder, name = os.path.split(path)
-    names = _list(folder)
+    names = store.names_in(folder)
     shards = {(m[1], m[2]) for m in map(SHARD.fullmatch, names) if m}
     if (pattern := SHARD.fullmatch(name)) and pattern.groups() in shards:
-        return _shards(os.path.join(folder, pattern[1]), int(pattern[2]))
+        return v1_shards(os.path.join(folder, pattern[1]), int(pattern[2]))
     counts = sorted(count for prefix, count in shards if prefix == name)
     if len(counts) > 1:
         choices = listed(f"{name}-?????-of-{count}" for count in counts)
         raise NotFoundError(f"several saves have this prefix; open one of {choices}", path)
     if counts:
-        return _shards(path, int(counts[0]))
+        return v1_shards(path, int(counts[0]))
     if any(match and match[1] == name for match in map(DATA.fullmatch, names)):
         return Location("tf", path)  # opening it reports the missing index
     return None
 
 
-def _checkpoints_in(folder: str) -> dict[str, Location]:
-    found = {}
-    for name in _list(folder):
-        path = os.path.join(folder, name)
-        if name.startswith("._"):  # macOS leaves one of these beside each file that it copies
-            continue
-        if name.endswith(".index"):
-            location = Location("tf", path.removesuffix(".index"))
-        elif match := DATA.fullmatch(path):
-            location = Location("tf", match[1])
-        elif match := SHARD.fullmatch(path):
-            if f"{match[1]}-?????-of-{match[2]}" in found or not _may_be_v1(path):
-                continue
-            location = _shards(match[1], int(match[2]))
-        elif not name.endswith(".meta") and _may_be_v1(path):
-            location = Location("tf-v1", path, (path,))
-        else:
-            continue
-        if location.format == "tf" or location.path not in found:
-            found[location.path] = location
-    return found
-
-
-def _graphs_in(folder: str) -> dict[str, Location]:
-    paths = (os.path.join(folder, name) for name in _list(folder) if name.endswith(".pb"))
-    return {path: Location("tf-graph", path) for path in paths if may_be_graph(File(path))}
-
-
-def _may_be_v1(path: str) -> bool:
-    """Say whether a file is a table, or is named like a checkpoint and so may be a broken one."""
-    file = File(path)
-    if file.fault:
-        return False
-    return bool(re.search(r"\.ckpt(-[0-9]+)?(-[0-9]{5}-of-[0-9]{5})?$", path)) or is_table(file)
-
-
-def _saved_model(folder: str) -> Location:
-    return Location("tf", os.path.join(folder, "variables", "variables"))
-
-
-def in_folder(folder: str) -> Location:
-    state = File(os.path.join(folder, STATE_FILE))
+def in_folder(store: Store, folder: str) -> Location:
+    state, model = store.file(os.path.join(folder, STATE_FILE)), saved_model(folder)
     if not state.fault and not is_table(state):
-        return from_state(folder)
-    if _checkpoints_in(os.path.join(folder, "variables")).get(_saved_model(folder).path):
-        return _saved_model(folder)
-    found = _checkpoints_in(folder) or _graphs_in(folder)
+        return from_state(store, folder)
+    if store.kind(model.path + ".index"):
+        return model
+    found = checkpoints_in(store, folder) or graphs_in(store, folder)
     if len(found) == 1:
         return found.popitem()[1]
     if found:
         choices = listed(map(os.path.basename, found), most=20)
         raise NotFoundError(f"the folder has several checkpoints; open one of {choices}", folder)
-    if any(name in _SAVED_MODELS for name in _list(folder)):
-        return _saved_model(folder)  # opening it reports the missing index
+    names = store.names_in(folder)
+    if any(name in SAVED_MODELS for name in names):
+        return model  # opening it reports the missing index
+    marks = STATE_FILE, DCP_METADATA, SAFETENSORS, ".index", *SAVED_MODELS
     inner = [
         name
-        for name in _list(folder)[:1000]
-        if any(
-            os.path.isfile(os.path.join(folder, name, mark))
-            for mark in (STATE_FILE, *_SAVED_MODELS)
-        )
+        for name in names[:100]
+        if any(inside.endswith(marks) for inside in store.names_in(os.path.join(folder, name)))
     ]
     hint = f"; try its subfolder {listed(inner)}" if inner else ""
+    if others := [
+        n for n in names if n.endswith((".h5", ".keras", ".pt", ".pth", ".bin", ".gguf"))
+    ]:
+        hint += f"; gpuckpt does not read {listed(others)}"
     raise NotFoundError(f"the folder has no checkpoint{hint}", folder)
 
 
-def _read_state(path: str) -> str:
+def _read_state(store: Store, path: str) -> str:
     from google.protobuf import text_format
 
-    file = File(path)
+    file = store.file(path)
     if file.size > _MAX_STATE:
         raise file.error("it is too large for a checkpoint state file")
     try:
@@ -181,59 +120,54 @@ def _read_state(path: str) -> str:
     return os.fsdecode(state.model_checkpoint_path)
 
 
-def from_state(folder: str, state_name: str = STATE_FILE) -> Location:
+def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Location:
     """Follow a state file, to the files in its own folder wherever that folder has any.
 
     The path was true where it was written. Its leading folders are dropped until the rest names
     a place in this one, so that a copy never loads the original's weights.
     """
     state = os.path.join(folder, state_name)
-    named = _read_state(state)
-    parts = re.split(r"[/\\]", named)
+    named = _read_state(store, state)
+    parts = [part for part in re.split(r"[/\\]", named)[-32:] if part != "."] or [""]
     for skip in range(len(parts)):
         *inner, name = parts[skip:]
-        place = os.path.join(folder or ".", *inner)
-        if "" not in inner and ".." not in inner and os.path.isdir(place):
-            if found := _prefix(os.path.join(folder, *inner, name)):
+        place = os.path.join(folder, *inner)
+        if not inner or ({"", ".."}.isdisjoint(inner) and store.kind(place) == "folder"):
+            if found := _prefix(store, os.path.join(place, name)):
                 return found
-            if _checkpoints_in(place):
+            if checkpoints_in(store, place):
                 break
-    if "\\" in named and (found := _prefix(os.path.join(folder, os.path.basename(named)))):
+    if "\\" in named and (found := _prefix(store, os.path.join(folder, os.path.basename(named)))):
         return found  # the backslash is part of the name
-    others = _checkpoints_in(folder)
-    if not others and (found := _prefix(os.path.join(folder, named))):
+    others = checkpoints_in(store, folder)
+    if not others and store is LOCAL and (found := _prefix(store, os.path.join(folder, named))):
         return found
     there = listed(map(os.path.basename, others), most=20)
     hint = f"; the folder has {there}" if others else ", and neither is any other checkpoint"
     raise NotFoundError(f"it names '{named}', which is not in the folder{hint}", state)
 
 
-def _pattern(path: str) -> Location:
-    if not re.search(r"[*?[]", path):
-        return _not_found(path)
-    folder, name = os.path.split(path)
-    matches = glob.glob(os.path.join(glob.escape(folder), name)) or glob.glob(path)
-    found = {
-        location
-        for match in matches
-        if os.path.isfile(match) and os.path.basename(match) != STATE_FILE
-        if (location := _literal(match))
-    }
-    if len(found) == 1:
-        return found.pop()
-    if not found:
-        return _not_found(path)
-    names = sorted(location.path for location in found)
-    if all(location.files == (location.path,) for location in found):
-        return Location("tf-v1", path, tuple(names))  # TensorFlow takes any files as V1 shards
+def _pattern(store: Store, path: str) -> Location:
+    found: set[Location] = set()
+    claimed: set[str] = set()
+    for match in store.glob(path) if re.search(r"[*?[]", path) else ():
+        usable = match not in claimed and os.path.basename(match) != STATE_FILE
+        if usable and store.kind(match) == "file" and (location := _literal(store, match)):
+            found.add(location)
+            claimed.update(location.files)
+    if len(found) < 2:
+        return found.pop() if found else _not_found(store, path)
+    names, formats = sorted(location.path for location in found), {each.format for each in found}
+    if len(formats) == 1 and all(location.files == (location.path,) for location in found):
+        return Location(formats.pop(), path, tuple(names))  # single files, taken as shards
     raise NotFoundError(f"it matches several checkpoints; open one of {listed(names)}", path)
 
 
-def _not_found(path: str) -> Location:
+def _not_found(store: Store, path: str) -> NoReturn:
     folder, name = os.path.split(path)
-    if not os.path.isdir(folder or "."):
+    if store is LOCAL and store.kind(folder or ".") != "folder":
         raise NotFoundError(f"no checkpoint is there: '{folder}' is not a folder", path)
-    names = [os.path.basename(other) for other in _checkpoints_in(folder)]
+    names = [os.path.basename(other) for other in checkpoints_in(store, folder)]
     steps = [other for other in names if other.startswith(name)]
     hint = f"; did you mean {listed(steps)}?" if steps else suggest(name, names)
     if names and not hint:

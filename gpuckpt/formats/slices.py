@@ -39,15 +39,23 @@ def check_version(version: VersionDef) -> None:
 
 @lru_cache(maxsize=4096)
 def parse_shape(stored: bytes) -> Shape:
-    shape = tuple(dim.size for dim in parse(TensorShapeProto, stored).dim)
-    if len(shape) > MAX_RANK:
-        raise CheckpointError(f"its rank is {len(shape)}, and an array's limit is {MAX_RANK}")
+    return check_shape([dim.size for dim in parse(TensorShapeProto, stored).dim])
+
+
+def check_shape(sizes: object) -> Shape:
+    """Return a shape from a file, if an array can have it."""
+    if not isinstance(sizes, list | tuple):
+        raise CheckpointError("a shape is not a list of integers")
+    if len(sizes) > MAX_RANK:
+        raise CheckpointError(f"its rank is {len(sizes)}, and an array's limit is {MAX_RANK}")
     elements = 1
-    for size in shape:
+    for size in sizes:
+        if type(size) is not int:
+            raise CheckpointError("a size or an offset is not an integer")
         elements *= size or 1  # numpy refuses a huge shape even if it is empty
         if size < 0 or elements > MAX_ELEMENTS:
-            raise CheckpointError(f"its shape {list(shape)} is negative or too large")
-    return shape
+            raise CheckpointError("a shape or an offset is negative or too large")
+    return tuple(sizes)
 
 
 def shape_proto(shape: Iterable[int]) -> TensorShapeProto:

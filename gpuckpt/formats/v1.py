@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, Protocol
 
 from .. import dtypes
-from ..catalog import Catalog, Entry, Extent, Piece, decode_name, encode_name
+from ..catalog import Catalog, Entry, Extent, Piece, decode_name, encode_name, gather_shards
 from ..errors import CheckpointError
 from ..files import File
 from ..geometry import Box, describe, volume
 from ..pb import checkpoint_pb2 as pb
 from ..sources import Source
+from ..store import Store
 from . import slices, wire
+from .names import Location
 from .table import Table, write_table
 from .tensor_proto import is_varint, locate_values, typed_field
 
 _DATA, _VALUES = 2, 3  # SavedTensorSlices.data and SavedSlice.data
-_MOST_REPORTED = 100
 _MAX_RECORD = (1 << 31) - 1024  # protobuf's limit, less room for the fields around the values
 # The types that TensorFlow can restore from this format.
 WRITABLE = frozenset(
@@ -70,28 +71,21 @@ class V1Catalog(Catalog):
     format = "tf-v1"
 
     def __init__(
-        self, path: str, files: Sequence[File], open_table: Callable[[File], Shard] = open_shard
+        self, store: Store, path: str, files: Sequence[File], open_table: Callable[[File], Shard]
     ) -> None:
+        def read(file: File) -> tuple[Shard, pb.SavedTensorSliceMeta]:
+            table = open_table(file)
+            return table, _read_meta(table.get(b""))
+
         self.path, self.files = path, files
         self._listings: dict[str, list[tuple[Shard, pb.SavedSliceMeta]]] = {}
         self._slices: dict[str, list[tuple[Shard, slices.Slice]]] = {}
-        damage = []
-        for file in self.files:
-            try:
-                table = open_table(file)
-                for tensor in _read_meta(table.get(b"")).tensor:
-                    if tensor.slice:
-                        name = decode_name(tensor.name)
-                        self._listings.setdefault(name, []).append((table, tensor))
-            except CheckpointError as error:
-                damage.append(error.at(file.path).detached())
-        failed = len(damage)
-        if failed > _MOST_REPORTED:
-            more = f"{failed - _MOST_REPORTED:,} more of its {len(files):,} shards cannot be read"
-            damage[_MOST_REPORTED:] = [CheckpointError(more, path)]
-        if failed == len(files):
-            raise CheckpointError.of(damage, path)
-        self.names, self.damage = dict.fromkeys(sorted(self._listings)), damage
+        shards, self.damage = gather_shards(store, path, files, read)
+        for table, meta in shards:
+            for tensor in meta.tensor:
+                if tensor.slice:
+                    self._listings.setdefault(decode_name(tensor.name), []).append((table, tensor))
+        self.names = dict.fromkeys(sorted(self._listings))
 
     def entry(self, name: str) -> Entry:
         listings = self._listings[name]
@@ -125,6 +119,10 @@ class V1Catalog(Catalog):
             return locate_values(extent, block, start, stop, entry.dtype, entry.boxes[index])
         except CheckpointError as error:
             raise error.at(table.file.path) from None
+
+
+def open_catalog(store: Store, location: Location) -> Catalog:
+    return V1Catalog(store, location.path, store.files(location.files), open_shard)
 
 
 def write_shard(out: BinaryIO, parts: Sequence[tuple[Source, Box]]) -> None:

@@ -28,13 +28,14 @@ from ..catalog import (
 )
 from ..crc import crc32c, mask, unmask
 from ..errors import CheckpointError
-from ..files import LFS_POINTER, open_files
+from ..files import LFS_POINTER
 from ..geometry import Box
 from ..pb import checkpoint_pb2 as pb
 from ..sources import Source
+from ..store import Store
 from ..stream import Stream, raw_items
 from . import object_graph, slices, wire
-from .names import MAX_SHARDS, data_paths
+from .names import MAX_SHARDS, Location, data_paths
 from .strings import joined_strings, variants, write_strings
 from .table import MAX_METADATA, Table, write_table
 
@@ -44,9 +45,9 @@ _Stored = tuple[int, int, int, int]  # shard, offset, size, masked checksum
 class V2Catalog(Catalog):
     format = "tf"
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, store: Store, prefix: str) -> None:
         self.path = prefix + ".index"
-        (index,) = open_files([self.path])
+        (index,) = store.files([self.path])
         try:
             items = Table(index).read_all()
         finally:
@@ -58,7 +59,7 @@ class V2Catalog(Catalog):
         if header.endianness not in (header.LITTLE, header.BIG):
             raise CheckpointError(f"its byte order, {header.endianness}, is unknown")
         self._swap = header.endianness == header.BIG
-        self.files = open_files(data_paths(prefix, header.num_shards))
+        self.files = store.files(data_paths(prefix, header.num_shards))
         index.check_unchanged()  # else the data files may be those of a later save
         for file in self.files:
             # A pointer can be longer than the few bytes that it stands for.
@@ -140,6 +141,10 @@ class V2Catalog(Catalog):
                 raise CheckpointError("variants are not defined for a big-endian bundle")
             return variants
         return partial(raw_items, swap=self._swap) if self._swap or dtype.bits else None
+
+
+def open_catalog(store: Store, location: Location) -> Catalog:
+    return V2Catalog(store, location.path)
 
 
 def write_data(

@@ -10,6 +10,7 @@ from ..dtypes import Array
 from ..errors import CheckpointError
 from ..formats import paths
 from ..formats.names import STATE_FILE
+from ..store import LOCAL
 from .dtypes import DType, enum_name, public_type
 from .shapes import TensorShape
 
@@ -76,9 +77,9 @@ def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) 
         return None
     try:
         if latest_filename in (None, STATE_FILE):
-            location = paths.in_folder(folder)
+            location = paths.in_folder(LOCAL, folder)
         else:
-            location = paths.from_state(folder, latest_filename)
+            location = paths.from_state(LOCAL, folder, latest_filename)
         if location.format == "tf" and not os.path.exists(location.path + ".index"):
             raise CheckpointError("the file is missing", location.path + ".index")
     except CheckpointError as error:
@@ -86,4 +87,4 @@ def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) 
         if os.path.exists(os.path.join(folder, latest_filename or STATE_FILE)):
             warnings.warn(str(error), stacklevel=2)
         return None
-    return location.path if location.format in ("tf", "tf-v1") else None
+    return location.path if location.format != "tf-graph" else None

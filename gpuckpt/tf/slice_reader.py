@@ -11,10 +11,11 @@ from ..catalog import Extent, decode_name
 from ..checkpoint import Checkpoint, Path
 from ..dtypes import Array
 from ..errors import CheckpointError
-from ..files import File, MemoryFile, open_files
+from ..files import File, MemoryFile
 from ..formats import paths
 from ..formats.v1 import Shard, V1Catalog, open_shard
 from ..regions import Region, resolve
+from ..store import LOCAL
 from .dtypes import DType, public_type
 from .reader import CheckpointReader
 from .shapes import TensorShape
@@ -83,7 +84,7 @@ class TensorSliceReader:
         location = paths.resolve(self._pattern)
         if location.format != "tf-v1":
             raise CheckpointError("it is not a V1 checkpoint; use load_checkpoint", self._pattern)
-        self._files = open_files(location.files)
+        self._files = LOCAL.files(location.files)
         self._open_function = open_function
         self._shards: dict[File, Shard] = {}
         self._lock = threading.Lock()
@@ -162,7 +163,7 @@ class TensorSliceReader:
                 self._load(self._files)
 
     def _load(self, files: list[File]) -> None:
-        catalog = V1Catalog(self._pattern, files, self._shard)
+        catalog = V1Catalog(LOCAL, self._pattern, files, self._shard)
         self._checkpoint, self._catalog = Checkpoint(catalog), catalog
 
     def _shard(self, file: File) -> Shard:

@@ -59,6 +59,8 @@ def make_tensor_proto(
     wanted = None if dtype is None else stored_type(dtype)
     source = source_of("values", _as_array(values, wanted))
     source = source._replace(dtype=wanted or source.dtype)
+    if not source.dtype.enum:
+        raise TypeError(f"TensorFlow has no {source.dtype.name}")
     dims = source.shape if shape is None else tuple(TensorShapeUtils.make_shape(shape))
     given, count = math.prod(source.shape), math.prod(dims)
     broadcasts = source.shape in ((), (1,)) or given == count

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError
-from ..files import File
 from ..formats import wire
 from ..formats.names import SHARD
 from ..formats.table import MAX_METADATA
 from ..pb.graph_pb2 import MetaGraphDef, NodeDef, SavedModel, VariableDef
+from ..store import Store
 from .attr_slice import AttrSlice, summarize
 
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
@@ -24,19 +24,21 @@ class GraphVariable(NamedTuple):
 
 def graph_variables(checkpoint: Checkpoint) -> dict[str, GraphVariable]:
     """Describe the tensors that the graph knows, by their names in the checkpoint."""
-    graph = _read_graph(checkpoint.path)
+    graph = _read_graph(checkpoint.catalog.store, checkpoint.path)
     nodes = {node.name: node for node in graph.graph_def.node if node.op in _VARIABLE_OPS}
     if graph.object_graph_def.nodes:
         return _from_objects(graph, nodes, checkpoint)
     return _from_collections(graph, nodes)
 
 
-def _read_graph(path: str) -> MetaGraphDef:
+def _read_graph(store: Store, path: str) -> MetaGraphDef:
     prefix = match[1] if (match := SHARD.fullmatch(path)) else path.removesuffix(".index")
-    saved_model = os.path.normpath(os.path.join(os.path.dirname(path), "..", "saved_model.pb"))
-    file = File(prefix + ".meta")
+    saved_model = os.path.join(os.path.dirname(os.path.dirname(path)), "saved_model.pb")
+    if os.path.basename(os.path.dirname(path)) in ("", "."):
+        saved_model = os.path.join(os.path.dirname(path), "..", "saved_model.pb")
+    file = store.file(prefix + ".meta")
     if file.fault and os.path.basename(prefix) == "variables":
-        file = File(saved_model)
+        file = store.file(saved_model)
     if file.fault:
         raise CheckpointError("the checkpoint has no graph: this file is missing", file.path)
     if file.size > 2 * MAX_METADATA:

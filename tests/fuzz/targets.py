@@ -6,7 +6,9 @@ files or raise CheckpointError.
 """
 
 import contextlib
+import re
 import struct
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
 from gpuckpt.pb.graph_pb2 import GraphDef
 from gpuckpt.tf import make_tensor_proto
 from tests import handmade
-from tests.support import values
+from tests.support import FIXTURES, values
 
 SEPARATOR = b"<|>"
 KINDS = ["float32", "float16", "int64", "bool", "string", "complex64"]
@@ -139,7 +141,7 @@ def _build_v2(folder, parts):
 
 def _graph_seeds(folder):
     for dtype in dtypes.TABLE:
-        if dtype.name != "variant":
+        if dtype.enum and dtype.name != "variant":
             message = GraphDef()
             for name, count in [("whole", 6), ("filled", 2)]:
                 proto = make_tensor_proto(values(dtype.name, (count,)), dtype.name, (2, 3))
@@ -176,9 +178,67 @@ def _build_metadata(folder, parts):
     return folder / "run"
 
 
+def _safetensors_seeds(folder):
+    for kind in ("float32", "bool", "float4_e2m1fn"):
+        gpuckpt.save(
+            folder / "seed.safetensors", {"w": values(kind, (2, 3)), "s": 1}, overwrite=True
+        )
+        stored = (folder / "seed.safetensors").read_bytes()
+        size = int.from_bytes(stored[:8], "little")
+        shard = [stored[8 : 8 + size], stored[8 + size :]]
+        yield [b"", *shard]
+        yield [b'{"weight_map": {"w": "%s", "s": "%s"}}' % (_RANKED[0], _RANKED[0]), *shard]
+    halves = [
+        b'{"__metadata__": {"DCP_SHARDING_INFO": "{\\"w\\": {\\"saved_offsets\\": [0, %d]}}"}, '
+        b'"w": {"dtype": "I8", "shape": [2, 2], "data_offsets": [0, 4]}}' % start
+        for start in (0, 2)
+    ]
+    yield [b"", halves[0], b"1234", halves[1], b"5678"]
+
+
+_RANKED = [b"shard-0000%d-model-00001-of-00001.safetensors" % rank for rank in (1, 2)]
+
+
+def _build_safetensors(folder, parts):
+    """An index (or nothing), then the header and the data of one or two shards."""
+    paths = [folder / name.decode() for name in _RANKED]
+    paths[1].unlink(missing_ok=True)
+    for path, header, data in zip(paths, parts[1::2] or [b""], [*parts[2::2], b""]):
+        path.write_bytes(struct.pack("<Q", len(header)) + header + data)
+    (folder / "m.safetensors.index.json").write_bytes(parts[0])
+    return folder / "m.safetensors.index.json" if parts[0] else paths[0]
+
+
+def _dcp_seeds(folder):
+    metadata, data = (
+        (FIXTURES / "dcp" / name).read_bytes() for name in (".metadata", "__0_0.distcp")
+    )
+    yield [metadata, data]
+
+
+def _build_dcp(folder, parts):
+    """The metadata, and a file of archives whose members get their right checksums."""
+    data = bytearray(b"".join(parts[1:]))
+    for match in re.finditer(rb"PK\x01\x02.{42}", bytes(data), re.DOTALL):
+        size, header = struct.unpack_from("<I14xI", match[0], 24)
+        origin = (
+            data.rfind(b"archive/data.pkl", 0, data.rfind(b"PK\3\4", 0, match.start()) + 46) - 30
+        )
+        with contextlib.suppress(struct.error):
+            start = (
+                origin + header + 30 + sum(struct.unpack_from("<HH", data, origin + header + 26))
+            )
+            struct.pack_into("<I", data, match.start() + 16, zlib.crc32(data[start : start + size]))
+    (folder / ".metadata").write_bytes(parts[0])
+    (folder / "__0_0.distcp").write_bytes(data)
+    return folder / ".metadata"
+
+
 TARGETS = {
     "v1": Target(_v1_seeds, _build_v1),
     "v2": Target(_v2_seeds, _build_v2),
     "graph": Target(_graph_seeds, _build_graph),
     "metadata": Target(_metadata_seeds, _build_metadata),
+    "safetensors": Target(_safetensors_seeds, _build_safetensors),
+    "dcp": Target(_dcp_seeds, _build_dcp),
 }

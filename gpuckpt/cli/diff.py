@@ -1,0 +1,82 @@
+"""Compare two checkpoints of any formats and partitionings."""
+
+import argparse
+import math
+from collections.abc import Iterator
+
+from .. import checkpoint
+from ..comparing import compare
+from ..errors import printable
+from ..execute import Progress
+from ..sources import Source, reporting
+from ..text import counted
+from .terminal import FOUND, OK, add_filters, add_path, progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_path(parser, "a")
+    add_path(parser, "b")
+    add_filters(parser, rules_apply_to="a")
+    parser.add_argument("--atol", type=_tolerance, default=0.0, help="absolute tolerance")
+    parser.add_argument("--rtol", type=_tolerance, default=0.0, help="tolerance relative to b")
+    parser.add_argument("--ignore-dtype", action="store_true", help="compare only the values")
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("a tolerance is a finite number, and not negative")
+    return value
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..contents import Contents
+    from ..filters import check_patterns, name_filter
+    from ..rules import as_rules
+
+    filters = arguments.include, arguments.exclude, arguments.drop_optimizer
+    with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:
+        a = Contents(first, as_rules(arguments.rules)).sources
+        b = Contents(second).sources
+        check_patterns([*a, *b], first.path, *filters[:2])
+        skip = name_filter({*a, *b}, *filters)
+        names = [name for name in sorted({*a, *b}) if not skip(name)]
+        with progress_bar("diff") as progress:
+            findings = list(_findings(names, a, b, arguments, progress))
+    for name, text, _ in findings:
+        print(printable(f"{name}: {text}"))
+    different = len({name for name, _, counts in findings if counts})
+    print(f"{different:,} of {counted(len(names), 'tensor')} differ")
+    return FOUND if different else OK
+
+
+def _findings(
+    names: list[str],
+    a: dict[str, Source],
+    b: dict[str, Source],
+    arguments: argparse.Namespace,
+    progress: Progress | None,
+) -> Iterator[tuple[str, str, bool]]:
+    """Yield (name, finding, whether it counts as a difference)."""
+    a = {source.name: source for source in reporting([a[n] for n in names if n in a], progress)}
+    for name in names:
+        if name not in a or name not in b:
+            yield name, f"only in {arguments.a if name in a else arguments.b}", True
+            continue
+        left, right = a[name], b[name]
+        if left.dtype.numpy != right.dtype.numpy and not arguments.ignore_dtype:
+            yield name, f"dtype {left.dtype.name} became {right.dtype.name}", True
+        if left.shape != right.shape:
+            yield name, f"shape {list(left.shape)} became {list(right.shape)}", True
+            continue
+        found = compare(left, right, arguments.atol, arguments.rtol)
+        parts = ["within tolerance"]
+        if found.count:
+            parts = [f"{found.count:,} of {counted(math.prod(left.shape), 'value')} differ"]
+        if found.nans:
+            parts.append(f"{found.nans:,} NaN on one side only")
+        if found.largest:
+            parts.append(
+                f"largest difference {found.largest:.6g}, relative {found.largest_relative:.6g}"
+            )
+        if found.count or found.largest:
+            yield name, "; ".join(parts), bool(found.count)

@@ -1,0 +1,126 @@
+"""A checkpoint's tensors as rules would leave them, read a bounded window at a time.
+
+`convert`, `diff` and `show` work on these, so none of them holds a large tensor whole.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from . import geometry, regions, targets
+from .assignment import Assignment, Target
+from .backends.host import HOST
+from .checkpoint import Checkpoint
+from .dtypes import Array, DType, HostArray, NumpyDType, after_cast, from_numpy
+from .errors import CheckpointError, MismatchError
+from .execute import execute
+from .geometry import Box, Shape
+from .plan import Request
+from .route import moved_shape, reshaped
+from .rules import Matcher, Rule
+from .sources import Source
+
+WINDOW_BYTES = 64 << 20
+
+
+class Contents:
+    """`sources` has a Source for each tensor that the rules make. Use one thread at a time."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rules: Sequence[Rule] = (),
+        skip: Callable[[str], bool] = lambda name: False,
+        cast: NumpyDType | None = None,
+        verify: bool = True,
+        whole: bool = True,
+    ) -> None:
+        """Unless `whole` is false, a lost shard is an error even if no chosen tensor needs it."""
+        kinds = _targets_of(checkpoint, rules, skip, cast)
+        wanted = {
+            name: Target(shape, dtype.numpy, name, True) for name, (shape, dtype) in kinds.items()
+        }
+        self._assignment = Assignment(checkpoint, wanted, rules, True, skip, whole)
+        self.report = self._assignment.report
+        self.sources = {
+            name: Source(name, shape, dtype, partial(self._fetch, name))
+            for name, (shape, dtype) in kinds.items()
+        }
+        self._unverified = set(kinds if verify else ())
+        self._held: tuple[str, Box, Array] | None = None
+
+    def _fetch(self, name: str, box: Box) -> HostArray:
+        if not self._held or self._held[0] != name or geometry.intersect(self._held[1], box) != box:
+            self._held = None
+            self._held = name, *self._read(name, box)
+        _, window, array = self._held
+        return HOST.fetch(array[(*geometry.as_slices(geometry.relative(box, window)), ...)])
+
+    def _read(self, name: str, box: Box) -> tuple[Box, HostArray]:
+        shape, dtype = self._assignment.targets[name][:2]
+        window, feeds = _window(box, shape, dtype.itemsize), self._assignment.feeds.get(name, [])
+        verify = name in self._unverified
+        if verify and window != geometry.whole(shape):
+            # A checksum may cover many windows, so it is checked once, in a pass of its own.
+            self._run([(feed.selection, None) for feed in feeds], verify)
+            verify = False
+        (array,) = HOST.allocate([(geometry.shape_of(window), dtype)])
+        if name in self._assignment.fills:
+            array[...] = self._assignment.fills[name][0]
+        self._run([request for feed in feeds for request in feed.requests(window, array)], verify)
+        self._unverified.discard(name)
+        return window, array
+
+    def _run(self, requests: Sequence[Request], verify: bool) -> None:
+        plans = targets.plans(requests, verify)
+        self.report.bytes_read += sum(plan.size for _, plan in plans)
+        execute(plans)
+
+
+def _window(box: Box, shape: Shape, itemsize: int) -> Box:
+    """Return what to read for a block: all of a small tensor, or else the blocks that follow."""
+    if math.prod(shape) * itemsize <= WINDOW_BYTES:
+        return geometry.whole(shape)
+    times = max(1, WINDOW_BYTES // (geometry.volume(box) * itemsize))
+    for axis, ((start, stop), size) in reversed(list(enumerate(zip(box, shape)))):
+        if stop < size and all(b - a == 1 for a, b in box[:axis]):
+            grown = start, min(size, start + (stop - start) * times)
+            return (*box[:axis], grown, *box[axis + 1 :])
+    return box
+
+
+def _targets_of(
+    checkpoint: Checkpoint,
+    rules: Sequence[Rule],
+    skip: Callable[[str], bool],
+    cast: NumpyDType | None,
+) -> dict[str, tuple[Shape, DType]]:
+    """Work out the shape and dtype of each tensor that the rules make."""
+    found: dict[str, tuple[Shape, DType]] = {}
+    matcher = Matcher(rules)
+    for name in (name for name in checkpoint.catalog.names if not skip(name)):
+        for rule, target in matcher.for_source(name):
+            if rule.drop:
+                continue
+            entry = checkpoint.entry(name)
+            try:
+                shape = _placed(reshaped(moved_shape(entry, rule)[2], rule, ()), rule)
+            except ValueError as error:
+                raise MismatchError(f"for '{target}', {error}", checkpoint.path, name) from None
+            result = after_cast(entry.dtype.numpy, cast)
+            dtype = entry.dtype if result == entry.dtype.numpy else from_numpy(result)
+            other, other_dtype = found.get(target, (shape, dtype))
+            if other_dtype is not dtype:
+                cause = f"the sources of '{target}' are {other_dtype.name} and {dtype.name}"
+                raise CheckpointError(cause, checkpoint.path, name)
+            found[target] = tuple(map(max, shape, other)), dtype
+    return dict(sorted(found.items()))
+
+
+def _placed(shape: Shape, rule: Rule) -> Shape:
+    if rule.resize or rule.reshape is True:
+        raise ValueError("resize=True and reshape=True need a destination to take the shape from")
+    if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):
+        axis = rule.vocab.axis % len(shape)
+        return (*shape[:axis], rule.vocab.rows[1], *shape[axis + 1 :])
+    return regions.smallest_shape(rule.into, shape)

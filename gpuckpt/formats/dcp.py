@@ -1,0 +1,142 @@
+"""PyTorch Distributed Checkpoints, read without torch.
+
+.metadata     a pickled Metadata, with
+                state_dict_metadata  {name: the dtype, shape and chunks, or "bytes"}
+                storage_data         {(name, a chunk's corner): (file, offset, length)}
+__R_N.distcp  one `torch.save` archive after another, each holding a chunk or an object
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes, geometry
+from ..catalog import Catalog, Entry, Extent, Piece
+from ..dtypes import DType, HostArray
+from ..errors import CheckpointError
+from ..geometry import Box, Shape
+from ..store import Store
+from ..stream import Stream
+from . import inert_pickle
+from .inert_pickle import Made
+from .names import Location, check_inside
+from .slices import check_shape
+from .table import MAX_METADATA
+from .torch_archive import View, check_members, find_tensor, torch_type
+
+_BYTES = dtypes.BY_NAME["string"]
+
+
+@contextlib.contextmanager
+def _structure() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"it is not laid out as DCP's metadata is ({type(error).__name__}: {error})"
+        raise CheckpointError(cause) from None
+
+
+def _size(value: Any) -> Shape:
+    """Return a torch.Size."""
+    return check_shape(value.arguments[0] if type(value) is Made else value)
+
+
+class DcpCatalog(Catalog):
+    format = "dcp"
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.path, file = path, store.file(path)
+        if file.size > MAX_METADATA or file.read(0, 1) != b"\x80":
+            raise file.error("it is not the metadata of a DCP checkpoint")
+        self._places: dict[tuple[str, Shape | None], dict[str, Any]] = {}
+        with _structure():
+            metadata = inert_pickle.loads(file.read(0, file.size)).attributes()
+            tensors = metadata["state_dict_metadata"].pairs()
+            self._tensors = {str.__str__(name): about for name, about in tensors}
+            for index, place in metadata["storage_data"].pairs():
+                key = index.attributes()
+                corner = None if key.get("offset") is None else _size(key["offset"])
+                self._places[str.__str__(key["fqn"]), corner] = place.attributes()
+            names = sorted(
+                {check_inside(place["relative_path"]) for place in self._places.values()}
+            )
+        self.files = store.files([os.path.join(os.path.dirname(path), name) for name in names])
+        file.check_unchanged()
+        self._files = dict(zip(names, self.files))
+        self.names = dict.fromkeys(sorted(self._tensors))
+
+    def entry(self, name: str) -> Entry:
+        with _structure():
+            about = self._tensors[name]
+            if about.maker.name == "BytesStorageMetadata":
+                return Entry(name, (), _BYTES, ((),))
+            fields = about.attributes()
+            properties = fields["properties"]
+            kind = properties.attributes().get("dtype") or properties.state[0]
+            shape, boxes = _size(fields["size"]), []
+            for chunk in map(Made.attributes, fields["chunks"]):
+                corner, sizes = _size(chunk["offsets"]), _size(chunk["sizes"])
+                box = tuple((start, start + size) for start, size in zip(corner, sizes))
+                if 0 in sizes:  # of a rank that got no rows
+                    continue
+                if not len(corner) == len(sizes) == len(shape) or (
+                    geometry.intersect(box, geometry.whole(shape)) != box
+                ):
+                    where = geometry.describe(box)
+                    raise CheckpointError(f"the slice {where} does not fit shape {list(shape)}")
+                boxes.append(box)
+            return Entry(name, shape, torch_type(kind), tuple(boxes))
+
+    def locate(self, entry: Entry, index: int) -> Piece:
+        box = entry.boxes[index]
+        corner = None if entry.dtype is _BYTES else tuple(start for start, _ in box)
+        if (place := self._places.get((entry.name, corner))) is None:
+            raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
+        if place.get("transform_descriptors"):
+            raise CheckpointError("it was saved through an extension, such as compression")
+        file = self._files[place["relative_path"]]
+        (offset,), (size,) = (check_shape([place.get(key)]) for key in ("offset", "length"))
+        if offset + size > file.size:
+            raise file.too_short(offset + size)
+        if entry.dtype is _BYTES:
+            return Piece(box, Extent(file, offset, size, None), 0, size, _as_bytes)
+        try:
+            extent, view = find_tensor(file, offset, size)
+            if extent.checksum is None:
+                self.has_checksums = False
+            return _piece(box, entry.dtype, extent, view)
+        except CheckpointError as error:
+            raise error.at(file.path) from None
+
+
+def _piece(box: Box, dtype: DType, extent: Extent, view: View) -> Piece:
+    shape, itemsize = geometry.shape_of(box), dtype.numpy.itemsize
+    if (view.dtype, view.shape, len(view.strides)) != (dtype, shape, len(shape)):
+        raise CheckpointError(
+            f"the {dtype.name} slice {geometry.describe(box)} is stored as {view.dtype.name} "
+            f"{list(view.shape)}; are two saves mixed?"
+        )
+    usual = geometry.row_major(shape, itemsize)
+    strides = tuple(
+        n * itemsize if size > 1 else u for n, size, u in zip(view.strides, shape, usual)
+    )
+    if geometry.self_overlapping(shape, strides, itemsize):
+        raise CheckpointError(f"elements of the slice {geometry.describe(box)} share their bytes")
+    offset, size = view.offset * itemsize, geometry.span(shape, strides, itemsize)
+    if offset + size > extent.size:
+        raise CheckpointError(f"the slice {geometry.describe(box)} reaches past its storage")
+    return Piece(box, extent, offset, size, strides=None if strides == usual else strides)
+
+
+def _as_bytes(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    data = stream.take(stream.left)
+    if stream.verify:
+        check_members(data)
+    yield np.fromiter([data], object)
+
+
+def open_catalog(store: Store, location: Location) -> Catalog:
+    return DcpCatalog(store, location.path)

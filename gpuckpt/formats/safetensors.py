@@ -1,0 +1,270 @@
+"""safetensors: one file, or shards with or without a Hugging Face index.
+
+    file    u64 header size | JSON header | the tensors' bytes, without gaps
+    header  {name: {"dtype", "shape", "data_offsets": [start, stop]}, "__metadata__": {...}}
+    index   {"weight_map": {name: file}}
+
+PyTorch DCP writes a variant in which each rank saves its own slices, and `__metadata__` gives
+their corners in DCP_SHARDING_INFO. No file has the full shape, so it is inferred from the slices.
+The format has no checksums.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from .. import dtypes, geometry
+from ..catalog import Catalog, Entry, Extent, Piece, Plain, gather_shards
+from ..dtypes import DType, HostArray
+from ..errors import CheckpointError
+from ..files import File
+from ..geometry import Shape
+from ..sources import Source
+from ..store import Store
+from ..stream import STEP, Stream
+from .names import RANKED, Location, check_inside
+from .slices import check_shape
+
+MAX_HEADER = 100_000_000  # the limit of the safetensors library
+METADATA = "__metadata__"
+_SHARDING = "DCP_SHARDING_INFO"
+
+_NAMES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F4": "float4_e2m1fn"}
+_NAMES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_NAMES |= {
+    f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+_NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_NAMES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_TYPES = {code: dtypes.BY_NAME[name] for code, name in _NAMES.items()}
+_CODES = {name: code for code, name in _NAMES.items()}
+
+
+class _Stored(NamedTuple):
+    file: File
+    offset: int
+    size: int
+    code: Any
+    shape: Any
+    corner: Any  # None unless it is a slice
+
+
+def _parse_json(file: File, offset: int, size: int) -> dict[str, Any]:
+    if size > MAX_HEADER:
+        raise file.error(f"its JSON takes {size:,} bytes, and the limit is {MAX_HEADER:,}")
+    try:
+        document = json.loads(file.read(offset, size))
+    except (ValueError, RecursionError) as error:
+        raise file.error(f"its JSON is damaged or truncated ({error})") from None
+    if not isinstance(document, dict):
+        raise file.error("its JSON is not an object")
+    return document
+
+
+def _read_header(file: File) -> dict[str, _Stored]:
+    size = int.from_bytes(file.read(0, 8), "little")
+    if size > MAX_HEADER:
+        raise file.error("it is not a safetensors file: its header would exceed the limit")
+    header, base = _parse_json(file, 8, size), 8 + size
+    try:
+        sharding = (header.pop(METADATA, None) or {}).get(_SHARDING)
+        corners = None if sharding is None else json.loads(sharding)
+        tensors = {}
+        for name, about in header.items():
+            start, stop = about["data_offsets"]
+            if type(start) is not int or type(stop) is not int or stop < start:
+                raise ValueError(f"offsets of '{name}'")
+            corner = None if corners is None else list(corners[name]["saved_offsets"])
+            tensors[name] = _Stored(
+                file, base + start, stop - start, about["dtype"], about["shape"], corner
+            )
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise file.error(f"its header is malformed ({type(error).__name__}: {error})") from None
+    # Without checksums, that the tensors fill the file exactly is the only sign of a sound header.
+    end = base
+    for offset, size in sorted((stored.offset, stored.size) for stored in tensors.values()):
+        if offset != end:
+            raise file.error(f"its tensors overlap or leave a gap at byte {end:,}")
+        end += size
+    if end < file.size:
+        raise file.error(f"its tensors end at byte {end:,}, but it has {file.size:,}")
+    return tensors
+
+
+class SafetensorsCatalog(Catalog):
+    format = "safetensors"
+    has_checksums = False
+
+    def __init__(
+        self, store: Store, path: str, files: Sequence[File], homes: dict[str, str]
+    ) -> None:
+        """`homes` gives the file that an index names for each tensor."""
+        self.path, self.files, self._homes = path, files, homes
+        headers, damage = gather_shards(store, path, files, _read_header)
+        self._stored: dict[str, list[_Stored]] = {}
+        for header in headers:
+            for name, stored in header.items():
+                if (
+                    stored.corner is not None
+                    or homes.get(name, stored.file.path) == stored.file.path
+                ):
+                    self._stored.setdefault(name, []).append(stored)
+        self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
+        self._teams = (
+            {self._team(parts) for parts in self._stored.values()} if self._ranks else set()
+        )
+        self.damage = [*damage, *self._lost_shards()]
+        broken = {error.file for error in damage}
+        listed = [name for name, home in homes.items() if home not in broken]
+        self.names = dict.fromkeys(sorted({*self._stored, *listed}))
+
+    def entry(self, name: str) -> Entry:
+        if name not in self._stored:
+            raise CheckpointError("the index puts it here, but it is absent", self._homes[name])
+        parts = self._stored[name]
+        dtype, shapes = _dtype(parts[0]), [check_shape(part.shape) for part in parts]
+        if len(parts) == 1 and parts[0].corner is None:
+            return Entry(name, shapes[0], dtype, (geometry.whole(shapes[0]),))
+        corners = [check_shape(part.corner or [0] * len(s)) for part, s in zip(parts, shapes)]
+        for part, shape, corner in zip(parts, shapes, corners):
+            if part.code != parts[0].code or not len(shape) == len(corner) == len(shapes[0]):
+                cause = f"its dtype or rank is not as in {parts[0].file.path}; are two saves mixed?"
+                raise CheckpointError(cause, part.file.path)
+        self._check_team(parts)
+        boxes = tuple(tuple((a, a + n) for a, n in zip(*pair)) for pair in zip(corners, shapes))
+        # An empty slice, of a rank that got no rows, may have its corner beyond the tensor.
+        bounds = geometry.bounding([box for box in boxes if geometry.volume(box)] or boxes)
+        return Entry(name, check_shape([stop for _, stop in bounds]), dtype, boxes)
+
+    def locate(self, entry: Entry, index: int) -> Piece:
+        file, offset, size = self._stored[entry.name][index][:3]
+        box, extent = entry.boxes[index], Extent(file, offset, size, None)
+        if not entry.dtype.bits:
+            return Piece(box, extent, 0, size)
+        if geometry.volume(box) != 2 * size:
+            raise CheckpointError(f"{size:,} stored bytes cannot be its 4-bit values", file.path)
+        return Piece(box, extent, 0, size, _unpack_nibbles, fills=True)
+
+    def plain(self, name: str) -> Plain | None:
+        try:
+            ((file, offset, size, code, shape, corner),) = self._stored[name]
+            dtype, shape = _TYPES[code], check_shape(shape)
+        except (CheckpointError, KeyError, TypeError, ValueError):
+            return None
+        return (
+            (shape, dtype.numpy, file, offset, size, None)
+            if corner is None and not dtype.bits
+            else None
+        )
+
+    def is_inferred(self, name: str) -> bool:
+        # A rank's file has slices, but a file that one process wrote has whole tensors.
+        parts = self._stored.get(name, ())
+        return any(
+            p.corner and (any(p.corner) or p.file in self._ranks or not self._homes) for p in parts
+        )
+
+    def _team(self, parts: Sequence[_Stored]) -> frozenset[str]:
+        return frozenset(self._ranks[part.file][1] for part in parts if part.file in self._ranks)
+
+    def _lost_shards(self) -> Iterator[CheckpointError]:
+        matches = self._ranks.values()
+        for group, what, last in [(1, "shard-{:05}-*", 1), (2, "shard-*-model-{:05}-of-*", 3)]:
+            present = {int(match[group]) for match in matches}
+            numbers = range(1, max((int(match[last]) for match in matches), default=0) + 1)
+            if lost := next((number for number in numbers if number not in present), None):
+                where = os.path.join(os.path.dirname(self.path), what.format(lost))
+                yield CheckpointError(
+                    "the file is missing; copy all of the checkpoint's files", where
+                )
+
+    def _check_team(self, parts: Sequence[_Stored]) -> None:
+        """Refuse a tensor that may have had a slice in a lost file, as it would look smaller."""
+        if self.damage:
+            raise CheckpointError(f"its shape cannot be inferred, because of {self.damage[0]}")
+        if not (team := self._team(parts)) or parts[0].file not in self._ranks:
+            return
+        # Ranks that hold slices of one tensor each write a file for every group of tensors.
+        _, number, count = self._ranks[parts[0].file].groups()
+        written = {match[1] for match in self._ranks.values() if match[2] == number}
+        for lost in (rank for other in self._teams if team < other for rank in other - written):
+            name = f"shard-{lost}-model-{number}-of-{count}.safetensors"
+            raise CheckpointError(f"its shape cannot be inferred, because {name} is missing")
+
+
+def _dtype(stored: _Stored) -> DType:
+    if not isinstance(stored.code, str) or stored.code not in _TYPES:
+        raise CheckpointError(f"its dtype, {str(stored.code)[:40]}, is not supported")
+    return _TYPES[stored.code]
+
+
+def _unpack_nibbles(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    """Two values share a byte, the first in its low bits."""
+    while stream.left:
+        packed = np.frombuffer(stream.take(min(stream.left, STEP)), np.uint8)
+        yield np.stack([packed & 15, packed >> 4], axis=1).reshape(-1).view(dtype.numpy)
+
+
+def open_catalog(store: Store, location: Location) -> Catalog:
+    if location.files:
+        return SafetensorsCatalog(store, location.path, store.files(location.files), {})
+    index, folder = store.file(location.path), os.path.dirname(location.path)
+    weights = _parse_json(index, 0, index.size).get("weight_map")
+    if not isinstance(weights, dict) or not all(isinstance(f, str) for f in weights.values()):
+        raise CheckpointError("the index has no weight_map from names to files")
+    paths = {name: os.path.join(folder, check_inside(name)) for name in set(weights.values())}
+    homes = {name: paths[file] for name, file in weights.items()}
+    catalog = SafetensorsCatalog(store, location.path, store.files(sorted(paths.values())), homes)
+    index.check_unchanged()
+    return catalog
+
+
+def refusal(source: Source) -> str | None:
+    """Say why the format cannot hold a tensor, if it cannot."""
+    if source.name == METADATA or source.name != source.name.encode(errors="replace").decode():
+        return "safetensors cannot hold that name"
+    if source.dtype.bits == 4 and math.prod(source.shape) % 2:
+        return "safetensors holds 4-bit values only in pairs"
+    return None if _code(source.dtype) else f"safetensors has no {source.dtype.name}"
+
+
+def _code(dtype: DType) -> str | None:
+    return _CODES.get(dtype.held_as or dtype.name)
+
+
+def stored_size(shape: Shape, dtype: DType) -> int:
+    return math.prod(shape) * (dtype.bits or 8 * dtype.numpy.itemsize) // 8
+
+
+def write_file(out: BinaryIO, sources: Sequence[Source]) -> None:
+    # With the widest types first, every tensor is aligned for readers that map the file.
+    sources = sorted(sources, key=lambda source: -source.dtype.numpy.itemsize)
+    header: dict[str, Any] = {METADATA: {"format": "pt"}}  # transformers asks for this
+    end = 0
+    for name, shape, dtype, _, _ in sources:
+        start, end = end, end + stored_size(shape, dtype)
+        header[name] = {"dtype": _code(dtype), "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise ValueError("there are too many tensors for one safetensors file; use more shards")
+    out.write(len(text).to_bytes(8, "little") + text)
+    for source in sources:
+        odd = np.empty(0, np.uint8)
+        for block in source.blocks(geometry.whole(source.shape)):
+            data: HostArray = block.view(np.uint8)
+            if source.dtype.bits:
+                data = np.concatenate([odd, data])
+                data, odd = data[: len(data) & ~1 : 2] | data[1::2] << 4, data[len(data) & ~1 :]
+            out.write(data.data)
+
+
+def write_index(out: BinaryIO, shards: dict[str, list[Source]]) -> None:
+    size = sum(stored_size(s.shape, s.dtype) for sources in shards.values() for s in sources)
+    homes = {s.name: os.path.basename(path) for path, sources in shards.items() for s in sources}
+    index = {"metadata": {"total_size": size}, "weight_map": homes}
+    out.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")

@@ -1,0 +1,143 @@
+"""Lets the ranks of one restore fail together, and share the work of verifying.
+
+A checksum covers a whole extent, of which a rank may need little. Where the ranks' byte ranges
+in an extent do not interleave, each hashes only its own range, stretched to meet the next. They
+then exchange those checksums, and every rank combines them into the stored one.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from . import geometry
+from .catalog import PARTIAL, Catalog, Entry, Extent, Piece
+from .errors import CheckpointError
+from .geometry import Box
+from .plan import Plan, Request
+from .stream import checksum_error
+
+_Key: TypeAlias = tuple[int, int, int]  # an extent on any rank: file number, offset, size
+_Range: TypeAlias = tuple[int, int]  # in the file
+
+
+class Team(NamedTuple):
+    """`gather` sends a value to all ranks, and returns each one's. Without it, there is one rank."""
+
+    gather: Callable[[Any], Mapping[int, Any]] | None = None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[list[Any]]:
+        """Run a step on every rank, and raise on all of them if it fails on one.
+
+        What the step appends to the list is, afterwards, replaced by what all ranks appended.
+        """
+        values: list[Any] = []
+        try:
+            yield values
+        except BaseException as error:
+            if self.gather:
+                self.gather((f"{type(error).__name__}: {error}", []))
+            raise
+        if self.gather:
+            answers = sorted(self.gather((None, values)).items())
+            for rank, (failure, _) in answers:
+                if failure:
+                    raise CheckpointError(f"rank {rank} failed with {' '.join(failure.split())}")
+            values[:] = [value for _, (_, theirs) in answers for value in theirs]
+
+
+class SharedChecksums:
+    """One rank's part in verifying the extents that several ranks read."""
+
+    def __init__(self, catalog: Catalog, requests: Sequence[Request]) -> None:
+        self._catalog, self._requests = catalog, requests
+        self._numbers = {file: number for number, file in enumerate(catalog.files)}
+        self._needs: dict[_Key, tuple[int, _Range]] = {}
+        self._extents: dict[_Key, tuple[Extent, str]] = {}
+        self._parts: dict[_Key, Extent] = {}
+        for (entry, region, pieces), _ in requests:
+            for piece in pieces:
+                if (checksum := piece.extent.checksum) is not None:
+                    key, (start, stop) = self._key(piece.extent), _range(entry, region, piece)
+                    _, (low, high) = self._needs.get(key, (0, (start, stop)))
+                    self._needs[key] = checksum, (min(low, start), max(high, stop))
+                    self._extents[key] = piece.extent, entry.name
+
+    def needs(self) -> Any:
+        """Return what the other ranks must know of this one's reads."""
+        return [
+            (os.path.basename(file.path), file.size) for file in self._catalog.files
+        ], self._needs
+
+    def narrowed(self, everyone: Sequence[Any]) -> list[Request]:
+        """Return the requests, with each extent that can be shared cut down to this rank's part."""
+        different = CheckpointError(
+            "the ranks have opened different checkpoints", self._catalog.path
+        )
+        if any(files != everyone[0][0] for files, _ in everyone):
+            raise different
+        for key, (checksum, own) in self._needs.items():
+            theirs = {needs[key] for _, needs in everyone if key in needs}
+            if any(other != checksum for other, _ in theirs):
+                raise different
+            ranges, (extent, _) = sorted(span for _, span in theirs), self._extents[key]
+            if ranges[1:] and all(a[1] <= b[0] for a, b in itertools.pairwise(ranges)):
+                edges = [
+                    extent.offset,
+                    *(start for start, _ in ranges[1:]),
+                    extent.offset + extent.size,
+                ]
+                start, stop = edges[ranges.index(own) :][:2]
+                self._parts[key] = extent._replace(
+                    offset=start, size=stop - start, checksum=PARTIAL
+                )
+        return [
+            (selection._replace(pieces=list(map(self._narrow, selection.pieces))), out)
+            for selection, out in self._requests
+        ]
+
+    def findings(self, plans: Sequence[Plan]) -> list[tuple[_Key, int, int, int]]:
+        """Return (extent, offset, size, checksum) for each part that this rank has hashed."""
+        return [
+            (key, part.offset, part.size, plan.partial_checksums[id(part)])
+            for key, part in self._parts.items()
+            for plan in plans
+            if id(part) in plan.partial_checksums
+        ]
+
+    def judge(self, findings: Sequence[tuple[_Key, int, int, int]]) -> None:
+        """Raise unless the ranks' parts make up each of this rank's extents and its checksum."""
+        parts: dict[_Key, set[tuple[int, ...]]] = {}
+        for key, *part in findings:
+            parts.setdefault(key, set()).add(tuple(part))
+        for key in self._parts:
+            (extent, name), crc, hashed = self._extents[key], 0, 0
+            # Replicas that read different bytes count twice, and so fail too.
+            for _, size, part_crc in sorted(parts.get(key, ())):
+                crc, hashed = extent.crc.combine(crc, part_crc, size), hashed + size
+            if (crc, hashed) != (extent.checksum, extent.size):
+                raise checksum_error(extent, crc).at(tensor=name)
+
+    def _key(self, extent: Extent) -> _Key:
+        return self._numbers[extent.file], extent.offset, extent.size
+
+    def _narrow(self, piece: Piece) -> Piece:
+        if (part := self._parts.get(self._key(piece.extent))) is None:
+            return piece
+        return piece._replace(extent=part, offset=piece.offset + piece.extent.offset - part.offset)
+
+
+def _range(entry: Entry, region: Box, piece: Piece) -> _Range:
+    extent, itemsize = piece.extent, entry.dtype.numpy.itemsize
+    needed = geometry.intersect(piece.box, region)
+    if piece.decoder or extent.inflate or needed is None:
+        return extent.offset, extent.offset + extent.size
+    strides = piece.strides or geometry.row_major(geometry.shape_of(piece.box), itemsize)
+    start = (
+        extent.offset
+        + piece.offset
+        + geometry.offset_of(geometry.relative(needed, piece.box), strides)
+    )
+    return start, start + geometry.span(geometry.shape_of(needed), strides, itemsize)

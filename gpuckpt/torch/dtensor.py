@@ -1,0 +1,103 @@
+"""Which box of a DTensor a rank holds, and which ranks restore together."""
+
+import math
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..geometry import Box, shape_of
+from ..sharing import Team
+
+
+def is_dtensor(value: object) -> bool:
+    # Nobody can hold a DTensor before its module is imported, which takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def with_local(old: Any, new: torch.Tensor) -> Any:
+    """Return `new` as the local part of a tensor that is laid out like `old`."""
+    if not is_dtensor(old):
+        return new
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        new, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
+    )
+
+
+def box_of(tensor: Any, name: str) -> Box:
+    """Return the part of a tensor that this rank holds."""
+    box = [(0, int(size)) for size in tensor.shape]
+    if not is_dtensor(tensor):
+        return tuple(box)
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise TypeError(f"{name!r} is a DTensor on a mesh that this rank is not part of")
+    for axis, mesh_dims in _cuts(tensor, name).items():
+        for (
+            dim
+        ) in mesh_dims:  # as torch.chunk does: equal parts rounded up, so the last may be empty
+            start, stop = box[axis]
+            size = -(-(stop - start) // mesh.size(dim))
+            first = start + coordinate[dim] * size
+            box[axis] = min(first, stop), min(first + size, stop)
+    if shape_of(tuple(box)) != tuple(local(tensor).shape):
+        raise TypeError(
+            f"{name!r} has a local shape {list(local(tensor).shape)} that does not follow from "
+            f"its placements {tensor.placements}"
+        )
+    return tuple(box)
+
+
+def _cuts(tensor: Any, name: str) -> dict[int, list[int]]:
+    """For each sharded axis, return the mesh dimensions in the order in which they cut it."""
+    cuts: dict[int, list[int]] = {}
+    for dim, placement in reversed(list(enumerate(tensor.placements))):
+        kind = type(placement).__name__
+        known = type(placement).__module__.startswith("torch.")
+        if known and kind == "Replicate":
+            continue
+        refusal = TypeError(f"{name!r} has the placement {placement!r}, which is not supported")
+        if not known or kind not in ("Shard", "_StridedShard"):
+            raise refusal
+        # FSDP2 cuts what tensor parallelism has cut already; its split factor counts those parts.
+        order = cuts.setdefault(placement.dim % tensor.ndim, [])
+        parts = [math.prod(map(tensor.device_mesh.size, order[:n])) for n in range(len(order) + 1)]
+        if (factor := getattr(placement, "split_factor", 1)) not in parts:
+            raise refusal
+        order.insert(parts.index(factor), dim)
+    return cuts
+
+
+def team_of(tensors: Iterable[Any]) -> Team:
+    """Return the ranks of the DTensors' meshes."""
+    meshes = {
+        id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)
+    }
+    groups = {
+        tuple(dist.get_process_group_ranks(group)): group
+        for mesh in meshes.values()
+        if mesh.get_coordinate() is not None
+        for group in mesh.get_all_groups()
+    }
+    return Team(partial(_gather, list(groups.values())) if groups else None)
+
+
+def _gather(groups: list[Any], value: Any) -> dict[int, Any]:
+    # Passing on all that is known, along one mesh dimension after another, reaches every rank
+    # with the process groups that the mesh already has.
+    known = {dist.get_rank(): value}
+    for group in groups:
+        parts: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(parts, known, group)
+        known = {rank: value for part in parts for rank, value in part.items()}
+    return known

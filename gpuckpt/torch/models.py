@@ -1,0 +1,61 @@
+"""Finds the tensors of a module or a state dict, and replaces its meta ones."""
+
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+import torch
+
+from .dtensor import local, with_local
+from .tensors import identity, memory, numpy_type
+
+Model: TypeAlias = torch.nn.Module | Mapping[str, Any]
+
+
+def state_of(model: Model) -> dict[str, Any]:
+    if not isinstance(model, torch.nn.Module | Mapping):
+        raise TypeError(f"expected a module or a state dict, not {type(model).__name__}")
+    state = model if isinstance(model, Mapping) else model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if not name.endswith("_extra_state")}
+
+
+def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Check that writing `state` changes the model, and return the buffers that it leaves out."""
+    for name, tensor in state.items():
+        numpy_type(local(tensor), name)
+    if isinstance(model, Mapping):
+        if not isinstance(model, MutableMapping) and any(local(t).is_meta for t in state.values()):
+            raise TypeError("meta tensors can only be replaced in a mapping that can be changed")
+        return {}
+    live = dict(model.named_parameters()) | dict(model.named_buffers())
+    dense = {name: local(t) for name, t in live.items() if t.layout == torch.strided}
+    memories = set(map(memory, dense.values()))
+    for name, tensor in state.items():
+        if memory(local(tensor)) not in memories:
+            raise TypeError(
+                f"the module's state dict has a copy of {name!r}, so it cannot be filled"
+            )
+    saved = {memory(local(tensor)) for tensor in state.values()}
+    return {name: live[name] for name, tensor in dense.items() if memory(tensor) not in saved}
+
+
+def materialise(model: Any, made: Mapping[Hashable, torch.Tensor]) -> None:
+    """Put the new tensors in the places of the meta ones, keeping ties."""
+    holders = [model]
+    if isinstance(model, torch.nn.Module):
+        holders = [each for m in model.modules() for each in (m._parameters, m._buffers)]
+    replacements: dict[tuple[Hashable, bool], torch.Tensor] = {}
+    for holder in holders if made else ():
+        for name, old in holder.items():
+            is_meta = isinstance(old, torch.Tensor) and local(old).is_meta
+            if not is_meta or (key := identity(local(old))) not in made:
+                continue
+            is_parameter = isinstance(old, torch.nn.Parameter)
+            if (key, is_parameter) not in replacements:
+                new = with_local(old, made[key])
+                if is_parameter and new is made[key]:
+                    new = torch.Tensor._make_subclass(type(old), new, old.requires_grad)
+                elif is_parameter:
+                    new = torch.nn.Parameter(new, old.requires_grad)
+                new.__dict__.update(old.__dict__)
+                replacements[key, is_parameter] = new
+            holder[name] = replacements[key, is_parameter]

@@ -1,0 +1,200 @@
+"""Both layouts of PyTorch DCP, as four real ranks write them."""
+
+import io
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import gpuckpt
+from gpuckpt import CheckpointError
+from gpuckpt.cli import main
+from gpuckpt.formats import inert_pickle
+from tests.ranks import on_ranks
+from tests.support import FIXTURES, assert_all_same, assert_same, flip, values
+
+ARRAYS = {
+    "rows": values("float32", (16, 40)),
+    "columns": values("bfloat16", (6, 16)),
+    "grid": values("int64", (5, 7, 3)),
+    "uneven": values("float16", (9, 4)),
+    "few": values("float8_e4m3fn", (2, 3)),
+    "replicated": values("bool", (4,)),
+    "scalar": values("int32", ()),
+}
+
+
+def as_torch(array):
+    kind = getattr(torch, array.dtype.name)
+    return torch.frombuffer(bytearray(array.tobytes()), dtype=kind).reshape(array.shape)
+
+
+def save_on_each_rank(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    axes = {"rows": [0], "columns": [1], "grid": [1, 0], "uneven": [0], "few": [0]}
+    state = {name: as_torch(array) for name, array in ARRAYS.items()}
+    for name, cut in axes.items():
+        mesh = square if cut[1:] else line
+        state[name] = distribute_tensor(state[name], mesh, [*map(Shard, cut)], src_data_rank=None)
+    dcp.save({**state, "extra": {"step": 7}}, checkpoint_id=folder / "dcp")
+    for name, files in [("hf", None), ("hf2", {name: 1 + (name == "rows") for name in state})]:
+        writer = dcp.HuggingFaceStorageWriter(str(folder / name), files, save_distributed=True)
+        dcp.save(state, storage_writer=writer)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dcp")
+    on_ranks(4, save_on_each_rank, folder)
+    return folder
+
+
+@pytest.fixture
+def copy(written, tmp_path):
+    return lambda name: shutil.copytree(written / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("layout", ["dcp", "hf", "hf2"])
+def test_every_sharding(written, layout, device, chunks):
+    with gpuckpt.open(written / layout) as ckpt:
+        assert_all_same(ckpt.load(ARRAYS, device), ARRAYS)
+        assert_same(
+            ckpt.read("grid", np.s_[1:4, 2:6, 1], device=device), ARRAYS["grid"][1:4, 2:6, 1]
+        )
+        assert ckpt["rows"].shape_is_inferred == (layout != "dcp") != ckpt.has_checksums
+        ckpt.verify()
+
+
+def test_any_file_opens_the_whole(written):
+    for file in [*(written / "dcp").iterdir(), *(written / "hf2").iterdir()]:
+        assert gpuckpt.open(file)["rows"].shape == (16, 40)
+
+
+def test_other_entries_come_as_bytes(written):
+    stored = gpuckpt.open(written / "dcp").read("extra.step").item()
+    assert torch.load(io.BytesIO(stored)) == 7
+
+
+def test_the_cli_marks_what_cannot_be_checked(written, capsys):
+    assert main(["ls", str(written / "hf")]) == main(["verify", str(written / "hf")]) == 0
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("shape inferred", "structure only", "7 shapes inferred"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "lost", "cause"),
+    [
+        ("dcp", "__3_0.distcp", "is missing"),
+        ("dcp", ".metadata", "is missing"),
+        ("hf", "shard-00001*", r"shard-00001-\*: the file is missing"),
+        ("hf", "shard-00003*", r"shard-00003-\*: the file is missing"),
+        ("hf", "shard-00004*", "no slice covers"),
+        ("hf2", "*-00002-of-*", r"model-00002-of-\*: the file is missing"),
+        (
+            "hf2",
+            "shard-00004-model-00002*",
+            "shard-00004-model-00002-of-00002.safetensors is missing",
+        ),
+    ],
+)
+def test_a_lost_shard_is_refused_wherever_it_shows(copy, layout, lost, cause):
+    folder = copy(layout)
+    for file in folder.glob(lost):
+        file.unlink()
+    with pytest.raises(CheckpointError, match=cause):
+        gpuckpt.load(folder)
+
+
+def test_a_target_shows_a_lost_last_shard(copy):
+    folder = copy("hf")
+    next(folder.glob("shard-00004*")).unlink()
+    with pytest.raises(CheckpointError, match=r"\[12, 40\] does not fit.*a shard is lost"):
+        gpuckpt.restore({"rows": np.zeros((16, 40), "f4")}, folder, strict=False)
+
+
+def test_a_flipped_value_fails_its_crc32(copy, device, chunks):
+    file = copy("dcp") / "__1_0.distcp"
+    flip(file, file.read_bytes().index(ARRAYS["rows"][7].tobytes()))
+    with pytest.raises(CheckpointError, match=r"__1_0\.distcp: tensor 'rows': checksum mismatch"):
+        gpuckpt.open(file).read("rows", np.s_[4], device=device)
+
+
+def test_every_flip_of_the_archives(tmp_path):
+    shutil.copytree(FIXTURES / "dcp", tmp_path, dirs_exist_ok=True)
+    expected = gpuckpt.load(tmp_path, ["t", "f"])
+    assert expected["t"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    file, refused = tmp_path / "__0_0.distcp", 0
+    for at in range(file.stat().st_size):
+        flip(file, at, 1)
+        try:
+            assert_all_same(gpuckpt.load(tmp_path, ["t", "f"]), expected)
+        except CheckpointError:
+            refused += 1
+        flip(file, at, 1)
+    assert refused > 400
+
+
+VIEWS = {
+    "permuted": lambda t: t.permute(2, 0, 1),
+    "offset": lambda t: t[2:],
+    "gaps": lambda t: t[1:, ::2, 3:9].transpose(0, 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.parametrize("view", VIEWS)
+def test_storage_offsets_and_strides(tmp_path, view, checksums, device, chunks, monkeypatch):
+    tensor = VIEWS[view](torch.arange(900.0).reshape(6, 10, 15))
+    monkeypatch.setattr(torch.Tensor, "clone", lambda self: self)  # DCP would compact the view
+    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", checksums)
+    dcp.save({"w": tensor}, checkpoint_id=tmp_path)
+    with gpuckpt.open(tmp_path) as ckpt:
+        assert ckpt.catalog.locate(ckpt.entry("w"), 0)[2:] != (0, tensor.nbytes, None, False, None)
+        for region in (..., np.s_[1:3, 2, 1:]):
+            for verify in (True, False):
+                assert_same(
+                    ckpt.read("w", region, device=device, verify=verify), tensor.numpy()[region]
+                )
+        assert ckpt.has_checksums == checksums
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_pickle_runs_nothing_and_unknown_classes_are_inert(tmp_path, protocol):
+    shutil.copytree(FIXTURES / "dcp", tmp_path / "c")
+    metadata = pickle.loads((tmp_path / "c" / ".metadata").read_bytes())
+    metadata.mcore_data = {"x": [Bomb(str(tmp_path / "ran")), {1.5, -(2**70)}, frozenset(), b"b"]}
+    stored = pickle.dumps(metadata, protocol).replace(b"pathlib", b"no_such")
+    (tmp_path / "c" / ".metadata").write_bytes(stored)
+    assert gpuckpt.load(tmp_path / "c")["t"].shape == (3, 2)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_pickles_that_would_harm_pythons_unpickler():
+    assert inert_pickle.loads(b"Nr\xff\xff\xff\x7f.") is None  # a memo of 32 GiB
+    assert inert_pickle.loads(b"}N" + b"\x85" * 500_000 + b"Ns.").pairs()[0][1] is None
+    for stored in (b"\x8e" + b"\xff" * 8, b"ios\nsystem\n.", b""):
+        with pytest.raises(CheckpointError, match="a pickle is damaged"):
+            inert_pickle.loads(stored)
+
+
+@pytest.mark.parametrize("name", [b"../_0.distcp", b"/etc/hostnam", b"http://x/y.z"])
+def test_a_file_name_cannot_leave_the_folder(tmp_path, name):
+    stored = (FIXTURES / "dcp" / ".metadata").read_bytes().replace(b"__0_0.distcp", name)
+    (tmp_path / ".metadata").write_bytes(stored)
+    with pytest.raises(CheckpointError, match="not the name of a file in the checkpoint's folder"):
+        gpuckpt.open(tmp_path)

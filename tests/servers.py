@@ -1,0 +1,145 @@
+"""Servers on loopback that can be slow or faulty: plain HTTP, and moto's S3 behind a proxy."""
+
+import contextlib
+import http.client
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+_LARGE = 100_000  # faults strike replies of this size, so that opening still works
+
+
+@dataclass
+class Faults:
+    plan: list = field(default_factory=list)  # what goes wrong with each large reply, in turn
+    delay: float = 0.0
+    requests: int = 0
+    sent: int = 0
+    last_target: str = ""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        faults = self.server.faults
+        faults.requests += 1
+        faults.last_target = self.path
+        time.sleep(faults.delay)
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        span = asked and (int(asked[1]), int(asked[2]))
+        fault = faults.plan.pop(0) if span and span[1] - span[0] > _LARGE and faults.plan else None
+        if fault in ("503", "403"):
+            return self.head(int(fault), {}, 0)
+        if fault in ("drop", "cut"):
+            self.close_connection = True
+        if fault == "drop":
+            return None
+        if fault in ("short", "shifted"):
+            span = span[0] - (fault == "shifted"), span[1] - 1
+        with contextlib.suppress(ConnectionError):
+            self.answer(None if fault == "whole" else span, fault)
+        return None
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def head(self, status, headers, size, fault=None):
+        """Send the head of a reply, and return how many bytes of the body to send."""
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": size}.items():
+            self.send_header(name, '"other"' if (name, fault) == ("ETag", "changed") else value)
+        self.end_headers()
+        size = 0 if self.command == "HEAD" else size // 2 if fault == "cut" else size
+        self.server.faults.sent += size
+        return size
+
+
+class _Files(_Handler):
+    def answer(self, span, fault):
+        path = self.server.backing / unquote(urlsplit(self.path).path).lstrip("/")
+        if not path.is_file():
+            self.head(404, {}, 0)
+            return
+        size, headers = path.stat().st_size, {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        first, last = (span[0], min(span[1], size - 1)) if span else (0, size - 1)
+        if span:
+            headers["Content-Range"] = f"bytes {first}-{last}/{size}"
+        status = 200 if not span else 206 if first < size else 416
+        if count := self.head(status, headers, max(0, last + 1 - first), fault):
+            with path.open("rb") as file:
+                self.connection.sendfile(file, first, count)
+
+
+class _Proxy(_Handler):
+    def answer(self, span, fault):
+        headers = {name: value for name, value in self.headers.items() if name != "Range"}
+        if span:
+            headers["Range"] = f"bytes={span[0]}-{span[1]}"
+        with contextlib.closing(http.client.HTTPConnection(*self.server.backing)) as upstream:
+            upstream.request(self.command, self.path, headers=headers)
+            reply = upstream.getresponse()
+            body = reply.read()
+        kept = {
+            n: reply.headers[n]
+            for n in ("ETag", "Content-Range", "Last-Modified")
+            if n in reply.headers
+        }
+        size = int(reply.headers["Content-Length"]) if self.command == "HEAD" else len(body)
+        self.wfile.write(body[: self.head(reply.status, kept, size, fault)])
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, request, address):
+        pass  # clients hang up on replies that they refuse
+
+
+@contextlib.contextmanager
+def _serving(handler, backing):
+    with _Server(("127.0.0.1", 0), handler) as server:
+        server.backing, server.faults, server.options = backing, Faults(), {}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def http_server(folder):
+    return _serving(_Files, folder)
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    """Serve a copy of a folder as the bucket `files`."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        host, port = moto.get_host_and_port()
+        options = {
+            "key": "dummy-key",
+            "secret": "dummy-secret",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        direct = s3fs.S3FileSystem(endpoint_url=f"http://{host}:{port}", **options)
+        direct.call_s3("create_bucket", Bucket="files")
+        for path in folder.rglob("*"):
+            if path.is_file():
+                direct.pipe_file(f"files/{path.relative_to(folder)}", path.read_bytes())
+        with _serving(_Proxy, (host, port)) as server:
+            server.options, server.url = {**options, "endpoint_url": server.url}, "s3://files"
+            yield server
+    finally:
+        moto.stop()

@@ -1,0 +1,112 @@
+"""Loads from an HTTP server and an S3 server on loopback."""
+
+import shutil
+import traceback
+
+import numpy as np
+import pytest
+
+import gpuckpt
+from gpuckpt import CheckpointError
+from gpuckpt.cli import main
+from tests.fixtures import contents
+from tests.servers import Faults, http_server, s3_server
+from tests.support import FIXTURES, assert_all_same, assert_same, values
+
+ARRAYS = {"a": values("float32", (1500, 1000)), "b": values("int8", (5,))}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    shutil.copytree(FIXTURES, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_*.py*"))
+    gpuckpt.save(folder / "big" / "m", ARRAYS, partitions={"a": (1, 2)})
+    gpuckpt.save(folder / "hf", ARRAYS, "safetensors", shards=2)
+    gpuckpt.save(folder / "plain.safetensors", ARRAYS)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["http", "s3"])
+def running(request, files):
+    if request.param == "s3" and request.config.getoption("--gpu"):
+        pytest.importorskip("moto")
+    with (http_server if request.param == "http" else s3_server)(files) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running, monkeypatch):
+    monkeypatch.setattr("gpuckpt.web._DELAYS", (0, 0, 0))
+    running.faults = Faults()
+    return running
+
+
+def load(server, path, **options):
+    return gpuckpt.load(f"{server.url}/{path}", storage_options=server.options, **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "format"),
+    [("tf/model", "tf"), ("tf/model.index", "tf"), ("tf-v1/model-00001-of-00002", "tf-v1")],
+)
+def test_tensorflow_formats(server, path, format, device):
+    expected = {name: array for name, (_, array, _) in contents(format).items()}
+    assert_all_same(load(server, path, device=device), expected)
+
+
+def test_folders_and_other_formats(server):
+    assert_all_same(load(server, "hf"), ARRAYS)
+    assert load(server, "dcp/")["t"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    with pytest.raises(CheckpointError, match="no checkpoint is there"):
+        load(server, "absent/m")
+    out = np.zeros((1000, 1500), "f4")
+    rules = [gpuckpt.Rule("a", permute=(1, 0))]
+    gpuckpt.restore({"a": out}, f"{server.url}/big/m", rules, False, storage_options=server.options)
+    assert_same(out, ARRAYS["a"].T)
+
+
+@pytest.mark.parametrize("path", ["big/m", "hf"])
+def test_listing_reads_only_metadata(server, path):
+    with gpuckpt.open(f"{server.url}/{path}", storage_options=server.options) as ckpt:
+        assert ckpt["a"].shape == (1500, 1000)
+    assert server.faults.sent < 100_000
+
+
+@pytest.mark.parametrize("fault", ["503", "drop", "cut"])
+def test_passing_faults_are_retried(server, fault):
+    server.faults.plan = [fault, None, fault]
+    assert_all_same(load(server, "plain.safetensors"), ARRAYS)
+    assert not server.faults.plan
+
+
+@pytest.mark.parametrize("fault", ["short", "whole", "shifted", "changed", "403"])
+def test_a_wrong_reply_never_gives_wrong_bytes(server, fault):
+    """The format has no checksums to fall back on."""
+    server.faults.plan = [fault] * 50
+    with pytest.raises(CheckpointError, match=r"plain\.safetensors: "):
+        load(server, "plain.safetensors")
+
+
+def test_40000_small_tensors_take_few_requests(tmp_path):
+    arrays = {
+        f"block_{i // 10}/unit_{i % 10}/w": np.full(16 + i % 900, i, "f4") for i in range(40_000)
+    }
+    gpuckpt.save(tmp_path / "m", arrays)
+    with http_server(tmp_path) as server:
+        found = load(server, "m")
+    assert server.faults.requests < 100
+    assert all(np.array_equal(found[name], array) for name, array in arrays.items())
+
+
+def test_secrets_reach_the_server_and_no_message(files, capsys):
+    with http_server(files) as server:
+        url = server.url.replace("//", "//someone:hunter22@") + "/plain.safetensors?sig=s3cr%2Ft"
+        assert main(["ls", url]) == 0
+        assert server.faults.last_target.endswith("?sig=s3cr%2Ft")
+        server.faults.plan = ["403"] * 50
+        assert main(["load", url]) == 2
+        with pytest.raises(CheckpointError, match="403") as caught:
+            gpuckpt.load(url)
+    text = "".join([*capsys.readouterr(), *traceback.format_exception(caught.value, limit=0)])
+    assert "plain.safetensors" in text
+    assert not any(secret in text for secret in ("someone", "hunter22", "s3cr"))
