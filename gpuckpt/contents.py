@@ -56,7 +56,7 @@ class Contents:
         _, window, array = self._held
         return HOST.fetch(array[(*geometry.as_slices(geometry.relative(box, window)), ...)])
 
-    def _read(self, name: str, box: Box) -> tuple[Box, HostArray]:
+    def _read(self, name: str, box: Box) -> tuple[Box, Array]:
         shape, dtype = self._assignment.targets[name][:2]
         window, feeds = _window(box, shape, dtype.itemsize), self._assignment.feeds.get(name, [])
         verify = name in self._unverified

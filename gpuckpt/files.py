@@ -116,6 +116,8 @@ class File:
         head = self.read(0, min(self.size, 512))
         if head[257:262] == b"ustar":
             return "this is not checkpoint data but a tar archive; unpack it first"
+        if head.startswith(b"PK") and self.path.endswith(".distcp"):
+            return None  # DCP's data files are runs of zip archives
         start = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
         for marks, kind in _IMPOSTORS:
             if start.startswith(marks):

@@ -23,7 +23,7 @@ _Range: TypeAlias = tuple[int, int]  # in the file
 
 
 class Team(NamedTuple):
-    """`gather` sends a value to all ranks, and returns each one's. Without it, there is one rank."""
+    """`gather` sends a value to all ranks, and returns each one's. A lone rank has none."""
 
     gather: Callable[[Any], Mapping[int, Any]] | None = None
 

@@ -133,13 +133,15 @@ def s3_server(folder):
             "secret": "dummy-secret",
             "client_kwargs": {"region_name": "us-east-1"},
         }
-        direct = s3fs.S3FileSystem(endpoint_url=f"http://{host}:{port}", **options)
+        direct_options = {**options, "endpoint_url": f"http://{host}:{port}"}
+        direct = s3fs.S3FileSystem(**direct_options)
         direct.call_s3("create_bucket", Bucket="files")
         for path in folder.rglob("*"):
             if path.is_file():
                 direct.pipe_file(f"files/{path.relative_to(folder)}", path.read_bytes())
         with _serving(_Proxy, (host, port)) as server:
             server.options, server.url = {**options, "endpoint_url": server.url}, "s3://files"
+            server.direct_options = direct_options  # the proxy serves only reads
             yield server
     finally:
         moto.stop()

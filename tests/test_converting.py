@@ -90,7 +90,7 @@ def test_memory_is_bounded_for_a_tensor_of_600_mb(tmp_path):
     array = np.lib.stride_tricks.as_strided(np.arange(25_000, dtype="f4"), (12_500, 12_000), (4, 4))
     gpuckpt.save(tmp_path / "in", {"w": array}, partitions={"w": (1, 3)})
     (tmp_path / "r.toml").write_text("[[rule]]\nsource = 'w'\npermute = [1, 0]")
-    code = "import sys, gpuckpt.cli as c; print(c.main(sys.argv[1:]), open('/proc/self/status').read())"
+    code = "import gpuckpt.cli as c; print(c.main(), open('/proc/self/status').read())"
     for command in ("convert", "diff"):
         arguments = [
             command,

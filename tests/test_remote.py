@@ -79,12 +79,37 @@ def test_passing_faults_are_retried(server, fault):
     assert not server.faults.plan
 
 
-@pytest.mark.parametrize("fault", ["short", "whole", "shifted", "changed", "403"])
+@pytest.mark.parametrize("fault", ["short", "whole", "403"])
 def test_a_wrong_reply_never_gives_wrong_bytes(server, fault):
     """The format has no checksums to fall back on."""
     server.faults.plan = [fault] * 50
     with pytest.raises(CheckpointError, match=r"plain\.safetensors: "):
         load(server, "plain.safetensors")
+
+
+@pytest.mark.parametrize("fault", ["shifted", "changed"])
+def test_http_replies_must_be_of_the_range_and_version_asked_for(files, fault):
+    with http_server(files) as server:
+        server.faults.plan = [fault] * 50
+        with pytest.raises(CheckpointError, match=r"another range|changed after"):
+            load(server, "plain.safetensors")
+
+
+def test_an_object_that_is_replaced_after_opening(server, files):
+    def upload(seed):
+        path = files / "replaced.safetensors"
+        gpuckpt.save(path, {"a": values("float32", (9,), seed)}, overwrite=True)
+        if server.options:
+            import s3fs
+
+            bucket = s3fs.S3FileSystem(**server.direct_options)
+            bucket.pipe_file(f"files/{path.name}", path.read_bytes())
+
+    upload("old")
+    with gpuckpt.open(f"{server.url}/replaced.safetensors", storage_options=server.options) as ckpt:
+        upload("new")
+        with pytest.raises(CheckpointError, match="changed after the checkpoint was opened"):
+            ckpt.read("a")
 
 
 def test_40000_small_tensors_take_few_requests(tmp_path):

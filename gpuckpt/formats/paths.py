@@ -32,6 +32,8 @@ def _literal(store: Store, path: str) -> Location | None:
             choices = listed([path + ".index", path + os.sep])
             raise NotFoundError(f"it is both a prefix and a folder; open one of {choices}", path)
         return Location("tf", path)
+    if not kind and path.endswith(SAFETENSORS) and store.kind(index := path + ".index.json"):
+        return Location("safetensors", index)  # the name under which its shards were saved
     if kind != "file":
         return in_folder(store, path) if kind else _prefix(store, path)
     if location := owner(store, path):

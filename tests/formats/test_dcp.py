@@ -84,7 +84,7 @@ def test_other_entries_come_as_bytes(written):
 def test_the_cli_marks_what_cannot_be_checked(written, capsys):
     assert main(["ls", str(written / "hf")]) == main(["verify", str(written / "hf")]) == 0
     out = capsys.readouterr().out
-    assert all(text in out for text in ("shape inferred", "structure only", "7 shapes inferred"))
+    assert all(text in out for text in ("shape inferred", "structure only", "6 shapes inferred"))
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,11 @@ VIEWS = {
 def test_storage_offsets_and_strides(tmp_path, view, checksums, device, chunks, monkeypatch):
     tensor = VIEWS[view](torch.arange(900.0).reshape(6, 10, 15))
     monkeypatch.setattr(torch.Tensor, "clone", lambda self: self)  # DCP would compact the view
-    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", checksums)
-    dcp.save({"w": tensor}, checkpoint_id=tmp_path)
+    torch.serialization.set_crc32_options(checksums)
+    try:
+        dcp.save({"w": tensor}, checkpoint_id=tmp_path)
+    finally:
+        torch.serialization.set_crc32_options(True)
     with gpuckpt.open(tmp_path) as ckpt:
         assert ckpt.catalog.locate(ckpt.entry("w"), 0)[2:] != (0, tensor.nbytes, None, False, None)
         for region in (..., np.s_[1:3, 2, 1:]):
