@@ -3,8 +3,11 @@
 import argparse
 import itertools
 import os
+import subprocess
+import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +21,11 @@ from gpuckpt import backends
 from gpuckpt.backends import copy_table, cuda, nvml
 from gpuckpt.backends.base import CORES
 
-from .measure import check_agree, machine, print_header, print_row
+from .gpu_peers import PEERS
+from .measure import digest, machine, print_header, print_row
+
+
+_PEER_SECONDS = 30
 
 
 def best_time(function: Callable[[], object], repeats: int) -> float:
@@ -61,12 +68,50 @@ def time_loads(paths: dict[str, str], size: int, ceiling: float) -> None:
         extra = pool.total_bytes() - size >> 20  # the pool still has the staging buffers
         with gpuckpt.open(path) as ckpt:
             for name in ckpt:
-                check_agree({name: tensors.pop(name).get()}, ckpt.load([name], device="cpu"))
+                if digest(tensors.pop(name)) != digest(ckpt.read(name, device="cpu")):
+                    raise SystemExit(f"the GPU and the CPU disagree on {name}")
         for name, function in contenders.items():
             seconds = best_time(function, 3 if name.startswith("gpuckpt") else 1)
             rate = size / seconds
             cells = f"{seconds:.3f}", f"{rate / 1e9:.1f}", f"{rate / ceiling:.0%}"
             print_row(layout, name, *cells, extra if function is load else "")
+
+
+def time_peers(tensors: dict[str, Any], folder: Path, size: int) -> None:
+    """Time loads into torch tensors. A peer that is absent or fails says so in its row."""
+    print_header("Format", "Loader", "GB/s", "gpuckpt's speed-up")
+    try:
+        import torch
+        import torch.distributed.checkpoint as dcp
+    except ImportError:
+        print_row("", "all peers", "absent: they need torch", "")
+        return
+    gpuckpt.save(folder / "model.safetensors", tensors)
+    with warnings.catch_warnings(action="ignore"):
+        state = {name: torch.from_numpy(array) for name, array in tensors.items()}
+        dcp.save(state, checkpoint_id=folder / "dcp", no_dist=True)
+    os.sync()
+    for path, names in {"model.safetensors": PEERS, "dcp": ["dcp.load"]}.items():
+        ours = _in_a_process("gpuckpt", folder / path)
+        for name in ["gpuckpt", *names]:
+            seconds = ours if name == "gpuckpt" else _in_a_process(name, folder / path)
+            if isinstance(seconds, str):
+                print_row(path, name, seconds, "")
+            else:
+                ratio = "" if isinstance(ours, str) else f"{seconds / ours:.2f}x"
+                print_row(path, name, f"{size / seconds / 1e9:.1f}", ratio)
+
+
+def _in_a_process(name: str, path: Path) -> float | str:
+    command = [sys.executable, "-m", "bench.gpu_peers", name, str(path)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PEER_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"failed: no result in {_PEER_SECONDS} s"
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2][:100] or f"status {done.returncode}"
+        return f"{'absent' if 'ModuleNotFoundError' in cause else 'failed'}: {cause}"
+    return float(done.stdout.split()[-1])
 
 
 def sweep(path: str, size: int) -> None:
@@ -137,6 +182,9 @@ def main(argv: list[str] | None = None) -> None:
         os.sync()
         time_loads(paths, size, ceiling)
         sweep(paths["8 column slices"], size)
+    cupy.get_default_memory_pool().free_all_blocks()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        time_peers(tensors, Path(folder), size)
 
 
 if __name__ == "__main__":

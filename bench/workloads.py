@@ -1,15 +1,13 @@
-"""The checkpoints that the benchmarks load."""
+"""The checkpoints that the benchmarks load, as their real writers make them."""
 
+import math
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuckpt import geometry
-from gpuckpt.backends.base import CORES
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,78 +23,108 @@ def transformer(layers: int, width: int = 1024, vocabulary: int = 30522) -> Shap
     return shapes
 
 
+def many_small(count: int) -> Shapes:
+    return {f"block_{i // 10}/unit_{i % 10}/kernel": (16, 8 + i % 57) for i in range(count)}
+
+
 class Workload(NamedTuple):
-    title: str
-    format: str
     shapes: Shapes
-    target: float  # times the speed of the peer
+    format: str = "tf"
     parts: tuple[int, int] = (1, 1)  # for each matrix
     dtype: str = "float32"
 
     @property
     def nbytes(self) -> int:
-        return int(sum(map(np.prod, self.shapes.values()))) * np.dtype(self.dtype).itemsize
+        return sum(map(math.prod, self.shapes.values())) * np.dtype(self.dtype).itemsize
 
-    @property
-    def partitions(self) -> dict[str, tuple[int, int]]:
-        return {name: self.parts for name, shape in self.shapes.items() if len(shape) == 2}
+    def sized(self, tiny: bool) -> "Workload":
+        """Return this workload, or a miniature of it that only shows that a benchmark runs."""
+        if not tiny:
+            return self
+        few = list(self.shapes.items())[:5]
+        return self._replace(
+            shapes={name: tuple(min(n, 32) for n in shape) for name, shape in few},
+            parts=(min(self.parts[0], 32), min(self.parts[1], 32)),
+        )
 
     def tensors(self) -> dict[str, Any]:
-        random = np.random.default_rng(0)
-        return {
-            name: (random.random(shape, np.float32) - 0.5).astype(self.dtype, copy=False)
-            for name, shape in self.shapes.items()
-        }
+        random, kind = np.random.default_rng(0), np.dtype(self.dtype).kind
+
+        def values(shape: tuple[int, ...]) -> Any:
+            if kind == "O":
+                words = [b"token_%d" % n for n in random.integers(1 << 30, size=shape).flat]
+                return np.array(words, object).reshape(shape)
+            if kind == "i":  # as token ids are, so that varints have mixed lengths
+                return random.integers(
+                    min(50_000, np.iinfo(self.dtype).max), None, shape, self.dtype
+                )
+            array = random.random(shape, np.float32)
+            array -= 0.5
+            return array.astype(self.dtype, copy=False)
+
+        return {name: values(shape) for name, shape in self.shapes.items()}
+
+    def write(self, folder: Path) -> Path:
+        """Write it into a new folder, and return the path that its usual reader takes."""
+        folder.mkdir()
+        path = folder / "model"
+        if self.format == "safetensors":
+            import safetensors.numpy
+
+            safetensors.numpy.save_file(self.tensors(), path := path.with_suffix(".safetensors"))
+        elif self.format.startswith("dcp"):
+            from tests.ranks import on_ranks
+
+            on_ranks(4, _save_on_each_rank, self, path := folder)
+        else:
+            save_with_tensorflow(path, self.tensors(), self.format, self.parts)
+        os.sync()  # write-back must not run beside the timed loads
+        return path
 
 
-_SMALL = {f"block_{i // 10}/unit_{i % 10}/kernel": (16, 8 + i % 57) for i in range(40_000)}
-WORKLOADS = {
-    "v2": Workload("V2, whole tensors", "tf", transformer(19), 2),
-    "v2-rows": Workload(
-        "V2, one table in 24 row slices", "tf", {"t": (1_000_000, 256)}, 5, (24, 1)
-    ),
-    "v2-columns": Workload("V2, 8 column slices a tensor", "tf", transformer(19), 2, (1, 8)),
-    "v2-small": Workload("V2, 40,000 small tensors", "tf", _SMALL, 4),
-    "v1": Workload("V1, whole tensors", "tf-v1", transformer(10), 6),
-    "v1-columns": Workload("V1, 4 column slices a tensor", "tf-v1", transformer(10), 5, (1, 4)),
-    "v1-half": Workload("V1, float16 (varints)", "tf-v1", transformer(4), 3, dtype="float16"),
-}
-
-
-def write_with_tensorflow(path: str, workload: Workload) -> None:
+def save_with_tensorflow(
+    path: Path, tensors: dict[str, Any], format: str, parts: tuple[int, int] = (1, 1)
+) -> Path:
     import tensorflow as tf
 
-    names, specs, parts = [], [], []
-    partitions = workload.partitions if workload.parts != (1, 1) else {}
-    for name, array in workload.tensors().items():
-        cut = partitions.get(name)
-        for box in geometry.grid(array.shape, cut) if cut else [geometry.whole(array.shape)]:
+    names, specs, data = [], [], []
+    for name, array in tensors.items():
+        cut = parts != (1, 1) and len(array.shape) == 2
+        for box in geometry.grid(array.shape, parts) if cut else [()]:
             extents = ":".join(f"{start},{stop - start}" for start, stop in box)
             names.append(name)
             specs.append(" ".join([*map(str, array.shape), extents]) if cut else "")
-            parts.append(tf.constant(array[geometry.as_slices(box)]))
-    if workload.format == "tf":
-        tf.raw_ops.SaveV2(prefix=path, tensor_names=names, shape_and_slices=specs, tensors=parts)
+            data.append(tf.convert_to_tensor(array[geometry.as_slices(box)] if cut else array))
+    if format == "tf":
+        tf.raw_ops.SaveV2(
+            prefix=str(path), tensor_names=names, shape_and_slices=specs, tensors=data
+        )
     else:
         tf.raw_ops.SaveSlices(
-            filename=path, tensor_names=names, shapes_and_slices=specs, data=parts
+            filename=str(path), tensor_names=names, shapes_and_slices=specs, data=data
         )
-    os.sync()  # write-back must not run beside the timed loads
+    return path
 
 
-def read_floor(folder: Path) -> list[Any]:
-    """Read a folder's files into fresh numpy memory on every core, and do nothing else."""
-    step = 8 << 20
-    files = {path: np.empty(path.stat().st_size, np.uint8) for path in folder.iterdir()}
+def sharded(tensors: dict[str, Any], axis: int) -> dict[str, Any]:
+    """Return each array as a DTensor that all ranks share along its first or last axis."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
 
-    def runs() -> Iterator[tuple[Path, int]]:
-        return ((path, at) for path, data in files.items() for at in range(0, data.size, step))
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    return {
+        name: distribute_tensor(
+            torch.from_numpy(array), mesh, [Shard(axis % array.ndim)], src_data_rank=None
+        )
+        for name, array in tensors.items()
+    }
 
-    def read(run: tuple[Path, int]) -> None:
-        path, at = run
-        with open(path, "rb", buffering=0) as file:
-            os.preadv(file.fileno(), [files[path][at : at + step]], at)
 
-    with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(read, runs()))
-    return list(files.values())
+def _save_on_each_rank(workload: Workload, folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    writer = dcp.FileSystemWriter(folder)
+    if workload.format == "dcp-safetensors":
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    dcp.save(sharded(workload.tensors(), 0), storage_writer=writer)

@@ -57,6 +57,8 @@ class _Stream:
 
 
 class Runtime:
+    poison = True
+
     def __init__(self, emulator):
         self.lock = threading.RLock()
         self.faults = []
@@ -137,7 +139,7 @@ class Runtime:
     def _allocate(self, size, kind):
         pointer = ctypes.c_void_p()
         assert _libc.posix_memalign(ctypes.byref(pointer), 256, size) == 0
-        ctypes.memset(pointer, POISON, size)
+        ctypes.memset(pointer, POISON, size * self.poison)
         self.allocations[pointer.value] = size, kind, self.getDevice()
         return pointer.value
 

@@ -1,0 +1,92 @@
+"""Time the host's share of a GPU load, on any machine: python -m bench.host_cost
+
+The real CUDA backend runs on real CuPy, over a runtime whose copies and launches do nothing. Reads
+and checksums release the GIL, so their time is taken out. What is left is the time that the
+workers cannot share. None of this is a GPU figure.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import gpuckpt
+from gpuckpt import backends
+from gpuckpt.crc import Crc
+from tests import fake_cuda
+
+from .measure import machine, print_header, print_row
+from .workloads import Workload, many_small, transformer
+
+_DUE = 175e-6  # seconds between 8 MiB chunks at 48 GB/s
+_LARGE = Workload(transformer(19))
+_CASES = {
+    "whole tensors": (_LARGE, None),
+    "8 column slices": (_LARGE._replace(parts=(1, 8)), None),
+    "whole tensors, to bfloat16": (_LARGE, "bfloat16"),
+    "40,000 small tensors": (Workload(many_small(40_000)), None),
+}
+
+
+class _Idle(fake_cuda.Runtime):
+    poison = False
+
+    def memcpyAsync(self, *arguments):  # noqa: N802
+        pass
+
+    def launchKernel(self, *arguments):  # noqa: N802
+        pass
+
+
+def _holding_the_gil(function) -> float:
+    released = 0.0
+
+    def timed(call, *arguments):
+        nonlocal released
+        start = time.perf_counter()
+        result = call(*arguments)
+        released += time.perf_counter() - start
+        return result
+
+    with (
+        mock.patch.object(os, "preadv", partial(timed, os.preadv)),
+        mock.patch.object(Crc, "update", property(lambda crc: partial(timed, crc[0]))),
+    ):
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start - released
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
+    tiny = parser.parse_args().tiny
+    with tempfile.TemporaryDirectory() as folder:
+        runtime = _Idle(fake_cuda.build_emulator(folder))
+        fake_cuda.install(runtime)
+        import cupy
+
+        backend = backends.choose("cuda")
+        backend.workers = 1
+        print(f"{machine()}; {_DUE * 1e6:.0f} µs a chunk would be the limit at 48 GB/s; best of 5")
+        counted = {"malloc": "Allocations", "memcpyAsync": "Copies", "launchKernel": "Launches"}
+        print_header("Checkpoint", "Tensors", "MiB", "µs per 8 MiB", *counted.values())
+        for title, (workload, dtype) in _CASES.items():
+            workload, path = workload.sized(tiny), Path(folder, "model")
+            cuts = {name: workload.parts for name, s in workload.shapes.items() if len(s) == 2}
+            gpuckpt.save(path, workload.tensors(), partitions=cuts, overwrite=True)
+            load = partial(gpuckpt.load, path, device="cuda", dtype=dtype)
+            cupy.get_default_memory_pool().free_all_blocks()
+            runtime.calls.clear()
+            load()
+            counts = [runtime.calls[name] for name in counted]
+            seconds = min(_holding_the_gil(load) for _ in range(5))
+            each = f"{seconds * 1e6 * backend.chunk_bytes / workload.nbytes:,.0f}"
+            print_row(title, len(workload.shapes), workload.nbytes >> 20, each, *counts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Whole loads of each format, with the page cache warm and cold."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import gpuckpt
+
+from . import peers
+from .measure import Contest
+from .workloads import Workload, many_small, transformer
+
+_LARGE, _V1 = Workload(transformer(19)), Workload(transformer(10), "tf-v1")
+
+# title, workload, target
+HEADLINES = {
+    "v2": ("V2, whole tensors", _LARGE, 2),
+    "v2-rows": ("V2, 24 row slices", Workload({"t": (1_000_000, 256)}, parts=(24, 1)), 5),
+    "v2-columns": ("V2, 8 column slices", _LARGE._replace(parts=(1, 8)), 2),
+    "v2-small": ("V2, 40,000 small tensors", Workload(many_small(40_000)), 4),
+    "v1": ("V1, whole tensors", _V1, 6),
+    "v1-columns": ("V1, 4 column slices", _V1._replace(parts=(1, 4)), 5),
+    "v1-half": ("V1, float16", Workload(transformer(4), "tf-v1", dtype="float16"), 3),
+    "safetensors": ("safetensors", _LARGE._replace(format="safetensors"), 1),
+    "dcp": ("DCP, 4 ranks", _LARGE._replace(format="dcp"), 2),
+    "dcp-safetensors": ("DCP's safetensors", _LARGE._replace(format="dcp-safetensors"), 1),
+}
+_ODD = {f"t{i}": (1001 + 2 * i, 2003) for i in range(200)}
+AWKWARD = {
+    "v1-integers": ("V1, int32", Workload(transformer(2, 999), "tf-v1", dtype="int32"), 1),
+    "one-column": (
+        "V2, slices one column wide",
+        Workload({"t": (400_009, 257)}, parts=(1, 257)),
+        1,
+    ),
+    "odd-alignment": ("V2, int8, odd sizes, 3 x 7 slices", Workload(_ODD, "tf", (3, 7), "int8"), 1),
+    "strings": ("V2, a million strings", Workload({"s": (1_000_000,)}, dtype="object"), 1),
+    "v1-strings": ("V1, a million strings", Workload({"s": (1_000_000,)}, "tf-v1", dtype="O"), 1),
+    "v1-small": ("V1, 40,000 small tensors", Workload(many_small(40_000), "tf-v1"), 1),
+    "safetensors-small": (
+        "safetensors, 40,000 small",
+        Workload(many_small(40_000), "safetensors"),
+        1,
+    ),
+    "dcp-small": ("DCP, 2,000 small tensors", Workload(many_small(2000), "dcp"), 1),
+    "huge": ("V2, one tensor", Workload({"t": (305_003, 4099)}), 1),
+}
+# The loop over `get_tensor`, with its own targets.
+_LOOPS = {"v2": 1.5, "v1": 5, "v2-small": 5}
+
+
+def _size(workload: Workload) -> str:
+    size = workload.nbytes
+    return "" if workload.dtype in ("O", "object") else f", {size / 1e9:.2f} GB"
+
+
+def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
+    title, workload, target = (HEADLINES | AWKWARD)[key]
+    workload = workload.sized(tiny)
+    path = workload.write(folder / "in")
+    if workload.format == "safetensors":
+        others = {"mmap + clone": partial(peers.safetensors, path)}
+    elif workload.format.startswith("dcp"):
+        others = {"dcp.load": partial(peers.dcp_load, path, workload.shapes)}
+    else:
+        others = peers.tensorflow(path, workload)
+    ours, floor = partial(gpuckpt.load, path, device="cpu"), partial(peers.read_floor, path)
+    load = Contest(f"load: {title}{_size(workload)}", ours, others, workload.nbytes, target, floor)
+    yield load
+    if key == "safetensors" and not tiny:
+        for name, peer in {"Run:ai": peers.runai, "fastsafetensors": peers.fastsafetensors}.items():
+            yield load._replace(
+                title=f"{load.title}, beside {name}", peers={name: partial(peer, path)}, target=2
+            )
+    if key in _LOOPS:
+        yield from _loops(path, load, title, _LOOPS[key])
+    if key in ("v2", "v1-columns", "dcp"):
+        plain = {
+            f"plain read, {threads} thread{'s' * (threads > 1)}": partial(floor, threads)
+            for threads in (1, 2, 8)
+        }
+        cold = partial(_forget, path)
+        yield Contest(f"cold {load.title}", ours, plain, load.nbytes, 0.9, before=cold, agree=False)
+
+
+def _loops(path: Path, load: Contest, title: str, target: float) -> Iterator[Contest]:
+    import tensorflow as tf
+
+    def loop(module, order):
+        reader = module.load_checkpoint(str(path))
+        return {name: reader.get_tensor(name) for name in order(reader.get_variable_to_shape_map())}
+
+    orders = {"": list, ", sorted": sorted} if "small" in title else {"": list}
+    for label, order in orders.items():
+        yield load._replace(
+            title=f"get_tensor loop{label}: {title}",
+            ours=partial(loop, gpuckpt.tf, order),
+            peers={"load_checkpoint": partial(loop, tf.train, order)},
+            target=target,
+        )
+
+
+def _forget(path: Path) -> None:
+    for file in peers.files_of(path):
+        with open(file, "rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

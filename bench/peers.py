@@ -1,0 +1,112 @@
+"""Other ways to end with every tensor in memory that the caller owns, and the read floor."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuckpt.backends.base import CORES
+
+from .workloads import Shapes, Workload
+
+Tensors = dict[str, Any]
+
+
+def files_of(path: Path) -> list[Path]:
+    return sorted((path if path.is_dir() else path.parent).iterdir())
+
+
+def read_floor(path: Path, threads: int = CORES, step: int = 8 << 20) -> list[Any]:
+    """Read a checkpoint's files into fresh numpy memory, and do nothing else."""
+    files = {file: np.empty(file.stat().st_size, np.uint8) for file in files_of(path)}
+    runs = [(file, at) for file, data in files.items() for at in range(0, data.size, step)]
+
+    def read(run: tuple[Path, int]) -> None:
+        file, at = run
+        with open(file, "rb", buffering=0) as opened:
+            os.preadv(opened.fileno(), [files[file][at : at + step]], at)
+
+    if len(runs) <= 2 or threads == 1:
+        list(map(read, runs))
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, runs))
+    return list(files.values())
+
+
+def get_tensors(path: Path, then: Callable[[str, Any], Any] = lambda name, array: array) -> Tensors:
+    """The usual loop, in sorted order, in which TensorFlow's reader is fastest."""
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(path))
+    return {n: then(n, reader.get_tensor(n)) for n in sorted(reader.get_variable_to_shape_map())}
+
+
+def restore_v2(path: Path, names: Sequence[str], dtype: str, spec: str = "") -> Tensors:
+    import tensorflow as tf
+
+    specs, types = [spec] * len(names), [tf.as_dtype(np.dtype(dtype))] * len(names)
+    op = partial(tf.raw_ops.RestoreV2, prefix=str(path), tensor_names=names)
+    return dict(zip(names, op(shape_and_slices=specs, dtypes=types)))
+
+
+def tensorflow(path: Path, workload: Workload) -> dict[str, Callable[[], Tensors]]:
+    import tensorflow as tf
+
+    names = sorted(workload.shapes)
+
+    def known_names() -> Tensors:
+        reader = tf.train.load_checkpoint(str(path))
+        return {name: reader.get_tensor(name) for name in names}
+
+    peers = {"RestoreV2": partial(restore_v2, path, names, workload.dtype)}
+    if workload.format == "tf" or (workload.parts == (1, 1) and workload.dtype != "float16"):
+        peers["load_checkpoint"] = known_names  # it cannot read the other V1 files
+    return peers
+
+
+def safetensors(path: Path, device: str = "cpu") -> Tensors:
+    from safetensors.torch import load_file
+
+    tensors = load_file(path, device)
+    return {name: t.clone() for name, t in tensors.items()} if device == "cpu" else tensors
+
+
+def fastsafetensors(path: Path, device: str = "cpu") -> Tensors:
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open([str(path)], device=device, nogds=True) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def runai(path: Path, device: str = "cpu") -> Tensors:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path))
+        return {name: tensor.to(device) for name, tensor in streamer.get_tensors()}
+
+
+def instanttensor(path: Path, device: str) -> Tensors:
+    import torch
+    from instanttensor import safe_open
+
+    with safe_open([str(path)], framework="pt", device=torch.device(device).index) as file:
+        return {name: tensor.clone() for name, tensor in file.tensors()}  # it reuses its buffer
+
+
+def dcp_load(folder: Path, shapes: Shapes, device: str = "cpu") -> Tensors:
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    state = {name: torch.empty(shape, device=device) for name, shape in shapes.items()}
+    plain = (folder / ".metadata").exists()
+    reader = dcp.FileSystemReader(folder) if plain else dcp.HuggingFaceStorageReader(str(folder))
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(state, storage_reader=reader, no_dist=True)
+    return state

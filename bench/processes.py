@@ -1,0 +1,134 @@
+"""Work that takes new processes: the command line, first loads, several ranks and a server."""
+
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import gpuckpt
+
+from . import peers
+from .features import INPUTS
+from .measure import Contest, compare, digest, duration, print_header, print_row
+from .workloads import Workload, sharded, transformer
+
+_LOOP = """
+import sys, tensorflow as tf
+readers = [tf.train.load_checkpoint(path) for path in sys.argv[1:3] if "." not in path[-12:]]
+names = sorted(readers[0].get_variable_to_shape_map())
+tensors = ((name, readers[0].get_tensor(name)) for name in names)
+"""
+_SCRIPTS = {
+    "load": "dict(tensors)",
+    "verify": "for _ in tensors: pass",
+    "diff": "assert all((array == readers[1].get_tensor(name)).all() for name, array in tensors)",
+    "convert": "import safetensors.numpy as s; s.save_file(dict(tensors), sys.argv[2])",
+}
+
+
+def _python(*arguments: object) -> None:
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+
+
+def command_line(folder: Path, tiny: bool) -> Iterator[Contest]:
+    """Whole commands, imports included, so a load here is the first of its process."""
+    out = folder / "out.safetensors"
+    for key in ("small", "large")[: 2 - tiny]:
+        workload = INPUTS[key].sized(tiny)
+        path = workload.write(folder / key)
+        ours = partial(_python, "-m", "gpuckpt")
+        if key == "small":
+            tool = partial(_python, "-m", "tensorflow.python.tools.inspect_checkpoint")
+            peer = {"inspect_checkpoint": partial(tool, f"--file_name={path}")}
+            yield Contest("ls, CLI: small", partial(ours, "ls", path), peer, 0, 10)
+        for command, script in _SCRIPTS.items():
+            paths = [path, *{"diff": [path], "convert": [out]}.get(command, [])]
+            yield Contest(
+                f"{command}, CLI: {key}",
+                partial(ours, command, *paths),
+                {"a TensorFlow script": partial(_python, "-c", _LOOP + script, *paths)},
+                workload.nbytes,
+                before=partial(out.unlink, missing_ok=True),
+            )
+
+
+def importing(folder: Path, tiny: bool, repeats: int) -> None:
+    runs = {name: partial(_python, "-c", f"import {name}") for name in ("numpy", "gpuckpt")}
+    numpy, ours = (timing.seconds for timing in compare(runs, 0, 4 * repeats).values())
+    print_header("import numpy", "import gpuckpt", "Added", "Target")
+    print_row(duration(numpy), duration(ours), duration(ours - numpy), "under 100 ms")
+
+
+def _reshard(workload: Workload, path: Path, repeats: int) -> dict[str, float]:
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+
+    state = sharded(workload.tensors(), -1)
+    expected = digest({name: tensor.to_local() for name, tensor in state.items()})
+    loaders = {
+        "gpuckpt": partial(gpuckpt.torch.restore, state, path),
+        "dcp.load": partial(dcp.load, state, checkpoint_id=path),
+    }
+    best = dict.fromkeys(loaders, float("inf"))
+    for name, load in [*loaders.items()] * repeats:
+        parts = {key: tensor.to_local().zero_() for key, tensor in state.items()}
+        dist.barrier()
+        start = time.perf_counter()
+        load()
+        dist.barrier()
+        best[name] = min(best[name], time.perf_counter() - start)
+        if digest(parts) != expected:
+            raise SystemExit(f"{name} gives wrong values")
+    return best
+
+
+def resharding(folder: Path, tiny: bool, repeats: int) -> None:
+    from tests.ranks import on_ranks
+
+    workload = Workload(transformer(18), "dcp").sized(tiny)
+    ours, peer = on_ranks(2, _reshard, workload, workload.write(folder / "in"), repeats)[0].values()
+    print_header("Work", "gpuckpt", "dcp.load", "Speed-up", "Target")
+    title = f"4 ranks' rows into 2 ranks' columns, {workload.nbytes / 1e9:.2f} GB"
+    print_row(title, duration(ours), duration(peer), f"{peer / ours:.2f}x", "1.5x")
+
+
+def _serve(folder: Path, pipe) -> None:
+    from tests.servers import http_server
+
+    with http_server(folder) as server:
+        server.faults.delay = 0.03
+        pipe.send(server.url)
+        pipe.recv()
+
+
+def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
+    workload = Workload(transformer(18)).sized(tiny)
+    path, copy = folder / "in" / "model", folder / "copy"
+    gpuckpt.save(path, workload.tensors(), shards=8)
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    server = context.Process(target=_serve, args=(path.parent, far), daemon=True)
+    server.start()
+    url = near.recv()
+
+    def clear():
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir()
+
+    def download():
+        for file in peers.files_of(path):
+            reply = urllib.request.urlopen(f"{url}/{file.name}")
+            with reply, open(copy / file.name, "wb") as out:
+                shutil.copyfileobj(reply, out, 1 << 20)
+        return gpuckpt.load(copy, device="cpu")
+
+    title = f"load over HTTP, 30 ms a request, 8 shards, {workload.nbytes / 1e9:.2f} GB"
+    ours = partial(gpuckpt.load, f"{url}/model", device="cpu")
+    yield Contest(title, ours, {"download, then load": download}, workload.nbytes, 2, before=clear)
+    near.send("stop")
+    server.join()
