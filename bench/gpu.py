@@ -24,7 +24,6 @@ from gpuckpt.backends.base import CORES
 from .gpu_peers import PEERS
 from .measure import digest, machine, print_header, print_row
 
-
 _PEER_SECONDS = 30
 
 
