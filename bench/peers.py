@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuckpt.backends.base import CORES
+from gpuckpt.backends.host import HOST
 
 from .workloads import Shapes, Workload
 
@@ -22,8 +23,12 @@ def files_of(path: Path) -> list[Path]:
 
 
 def read_floor(path: Path, threads: int = CORES, step: int = 8 << 20) -> list[Any]:
-    """Read a checkpoint's files into fresh numpy memory, and do nothing else."""
-    files = {file: np.empty(file.stat().st_size, np.uint8) for file in files_of(path)}
+    """Read a checkpoint's files into fresh memory, and do nothing else.
+
+    The memory is aligned to huge pages as gpuckpt's is. That of `np.empty` takes twice as long.
+    """
+    specs = {file: ((file.stat().st_size,), np.dtype(np.uint8)) for file in files_of(path)}
+    files = dict(zip(specs, HOST.allocate(list(specs.values()))))
     runs = [(file, at) for file, data in files.items() for at in range(0, data.size, step)]
 
     def read(run: tuple[Path, int]) -> None:
