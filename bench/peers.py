@@ -57,7 +57,9 @@ def restore_v2(path: Path, names: Sequence[str], dtype: str, spec: str = "") -> 
 
     specs, types = [spec] * len(names), [tf.as_dtype(np.dtype(dtype))] * len(names)
     op = partial(tf.raw_ops.RestoreV2, prefix=str(path), tensor_names=names)
-    return dict(zip(names, op(shape_and_slices=specs, dtypes=types)))
+    tensors = op(shape_and_slices=specs, dtypes=types)
+    # A string tensor is of no use outside TensorFlow until it is an array of `bytes`.
+    return {n: t.numpy() if t.dtype == tf.string else t for n, t in zip(names, tensors)}
 
 
 def tensorflow(path: Path, workload: Workload) -> dict[str, Callable[[], Tensors]]:

@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors to named destinations, and finds every problem beforehand."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -43,10 +44,11 @@ class Feed(NamedTuple):
     def requests(self, window: Box, out: Array) -> Iterator[Request]:
         entry, region, pieces = self.selection
         for box, view in self.route.views(window, out):
-            near = [
-                p for p in pieces if box == region or geometry.intersect(p.box, box) is not None
-            ]
-            yield Selection(entry, box, near), view
+            if box == region:
+                yield self.selection, view
+            else:
+                near = [p for p in pieces if geometry.intersect(p.box, box) is not None]
+                yield Selection(entry, box, near), view
 
 
 class Assignment:
@@ -71,6 +73,7 @@ class Assignment:
         self._problems: list[CheckpointError] = list(checkpoint.catalog.damage) if whole else []
         self._lapses: list[CheckpointError] = []  # errors only under `strict`
         self._matcher = Matcher(rules)
+        self._route = functools.cache(make_route)
         self._failed: set[str] = set()
 
         names = list(checkpoint.catalog.names)
@@ -99,23 +102,21 @@ class Assignment:
             return
         matches = self._matcher.for_source(name)
         if matches[0][0].drop or (
-            not any(target in self.targets for _, target in matches)
+            self.targets.keys().isdisjoint([target for _, target in matches])
             and (is_bookkeeping(name) or is_optimizer_state(name, catalog.names))
         ):
             self.report.dropped.append(name)
             return
-        located: dict[
-            Box, Piece
-        ] = {}  # routes share their pieces, so that the plan reads each once
+        located: dict[Box, Piece] = {}
         for rule, target in matches:
             if target not in self.targets:
                 yield name, target
                 continue
             try:
                 entry = self.checkpoint.entry(name)
-                route = make_route(entry, rule, self.targets[target].shape)
+                route = self._route(entry.shape, rule, self.targets[target].shape)
                 targets.check_dtype(entry, self.targets[target].dtype)
-                pieces = select(catalog, entry, route.region).pieces
+                selection = select(catalog, entry, route.region)
             except CheckpointError as error:
                 if isinstance(error, MismatchError):
                     error.cause = f"for '{target}', {error.cause}"
@@ -124,10 +125,9 @@ class Assignment:
                 self._problems.append(error.at(self.checkpoint.path, name).detached())
                 self._failed.add(target)
                 continue
-            pieces = [located.setdefault(piece.box, piece) for piece in pieces]
-            by_name.setdefault(target, []).append(
-                Feed(route, Selection(entry, route.region, pieces))
-            )
+            if matches[1:]:  # routes share their pieces, so that the plan reads each once
+                selection.pieces[:] = [located.setdefault(p.box, p) for p in selection.pieces]
+            by_name.setdefault(target, []).append(Feed(route, selection))
 
     def _settle(self, group: list[str], by_name: Mapping[str, list[Feed]]) -> None:
         """Decide what one destination, known under the names in `group`, receives."""
@@ -137,40 +137,43 @@ class Assignment:
         for other in spellings[1:]:
             if not self._same_values(target, feeds, other):
                 feeds = feeds + other
-        rules = [feed.route.rule for each in spellings for feed in each]
-        if not feeds:
-            rules = [rule for rule in map(self._matcher.for_target, group) if rule]
-        if clash := _clash(feeds):
+        if feeds[1:] and (clash := _clash(feeds)):
             differ = " (tied weights, with different values)" if len(spellings) > 1 else ""
             self._problem(f"{clash} go to the same place in '{name}'{differ}")
             return
-        count = sum(feed.route.size for feed in feeds)
-        complete = count == math.prod(target.shape)
+        if feeds and self._record(group, feeds):
+            return
+        rules = [feed.route.rule for each in spellings for feed in each]
+        if not feeds:
+            rules = [rule for rule in map(self._matcher.for_target, group) if rule]
+        uncovered = 0 not in target.shape
         fills = {repr(rule.fill): rule.fill for rule in rules if rule.fill is not None}
-        if not complete and fills:
+        if uncovered and fills:
             self._set_fill(name, list(fills.values()))
-        elif not complete and target.blank:
+        elif uncovered and target.blank:
             cover = "its sources cover only a part" if feeds else "it has no source"
             self._problem(f"'{name}' has no values of its own, and {cover}; give a rule with fill=")
         elif not feeds and not rules and not target.optional:
             self._lapses.append(MismatchError(f"nothing fills '{name}'"))
-        if not feeds:
-            self.report.missing += [] if target.optional and not fills else group
-            return
-        self.feeds[name] = feeds
-        self._record(group, feeds, complete)
+        if not feeds and (fills or not target.optional):
+            self.report.missing += group
 
-    def _record(self, group: list[str], feeds: list[Feed], complete: bool) -> None:
+    def _record(self, group: list[str], feeds: list[Feed]) -> bool:
+        """Accept a destination's feeds, and say whether they cover all of it."""
         target, report = self.targets[group[0]], self.report
-        routes = [feed.route for feed in feeds]
-        report.restored |= dict.fromkeys(group, tuple(route.entry.name for route in routes))
-        report.bytes += sum(route.size * route.entry.dtype.numpy.itemsize for route in routes)
-        for route in routes:
-            if route.entry.dtype.numpy != target.dtype:
-                kinds = route.entry.dtype.name, from_numpy(target.dtype).name
-                report.cast |= dict.fromkeys(group, kinds)
-        if not complete or any(route.size != math.prod(route.shape) for route in routes):
+        self.feeds[group[0]] = feeds
+        left, cropped, sources = math.prod(target.shape), False, []
+        for route, (entry, _, _) in feeds:
+            size, stored = route.size, entry.dtype
+            left, cropped = left - size, cropped or size != math.prod(route.shape)
+            sources.append(entry.name)
+            report.bytes += size * stored.numpy.itemsize
+            if stored.numpy != target.dtype:
+                report.cast |= dict.fromkeys(group, (stored.name, from_numpy(target.dtype).name))
+        report.restored |= dict.fromkeys(group, tuple(sources))
+        if left or cropped:
             report.resized += group
+        return not left
 
     def _set_fill(self, name: str, fills: list[complex]) -> None:
         dtype = self.targets[name].dtype
@@ -186,10 +189,8 @@ class Assignment:
         places = [sorted((f.route.place, f.route.size) for f in each) for each in (first, second)]
         if places[0] != places[1] or _clash(second):
             return False
-        itemsize = target.dtype.itemsize
-        strides = geometry.row_major(target.shape, itemsize)
         whole = geometry.whole(target.shape)
-        for window in geometry.split(whole, strides, itemsize, _COMPARED):
+        for window in geometry.blocks(whole, target.dtype.itemsize, _COMPARED):
             a, b = (np.zeros(geometry.shape_of(window), target.dtype) for _ in range(2))
             pairs = [(feed, a) for feed in first] + [(feed, b) for feed in second]
             requests = [request for feed, out in pairs for request in feed.requests(window, out)]
@@ -214,10 +215,10 @@ class Assignment:
 
 def _clash(feeds: Sequence[Feed]) -> str:
     """Name two sources that write the same element, if there are any."""
-    for a, b in itertools.combinations([feed.route for feed in feeds], 2):
+    for (a, first), (b, second) in itertools.combinations(feeds, 2):
         if geometry.intersect(a.place, b.place) is None:
             continue
         by_rows = a.rows is not None and b.rows is not None and a.axis == b.axis
         if not by_rows or np.intersect1d(a.rows, b.rows).max(initial=-1) >= 0:  # type: ignore[arg-type]
-            return f"'{a.entry.name}' and '{b.entry.name}'"
+            return f"'{first.entry.name}' and '{second.entry.name}'"
     return ""

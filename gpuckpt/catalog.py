@@ -4,11 +4,14 @@ The records are named tuples, since a checkpoint may need hundreds of thousands 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from .crc import CRC32C, Crc
-from .dtypes import DType, HostArray, NumpyDType
+from .dtypes import DType, HostArray
 from .errors import CheckpointError
 from .files import File
 from .geometry import Box, Shape
@@ -73,8 +76,16 @@ class Variable(NamedTuple):
     node: int | None = None  # its number in the object graph
 
 
-# A tensor that is one raw extent: its shape, dtype, file, offset, size and CRC32C.
-Plain: TypeAlias = tuple[Shape, NumpyDType, File, int, int, int | None]
+class Plains(NamedTuple):
+    """The tensors that are one raw extent each, within their files, as a table of int64.
+
+    Its columns are the index in `kinds`, the index in `Catalog.files`, the offset, the size and
+    the masked CRC32C (or -1). A row of size 0 says nothing, and neither does a missing one.
+    """
+
+    rows: Mapping[str, int]
+    kinds: Sequence[tuple[Shape, DType]]
+    table: HostArray
 
 
 class Catalog(ABC):
@@ -97,9 +108,10 @@ class Catalog(ABC):
     def locate(self, entry: Entry, index: int) -> Piece:
         """Find the bytes of `entry.boxes[index]`, which is not empty. This may read a little."""
 
-    def plain(self, name: str) -> Plain | None:
-        """Say the same in one cheap step for a plainly stored tensor. This is optional."""
-        return None
+    @cached_property
+    def plains(self) -> Plains:
+        """Say the same of many tensors in one cheap step. This is optional."""
+        return Plains({}, (), np.empty((0, 5), np.int64))
 
     def variable(self, name: str) -> Variable:
         return Variable()

@@ -115,9 +115,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """
         self._check_open()
         cast = cast_target(dtype)
-        if region is None and out is None and not progress and backends.choose(device) is HOST:
-            plain = shortcut.find(self.catalog, name, cast)
-            if plain and (array := shortcut.read(plain, verify)) is not None:
+        as_stored = region is None and out is None and cast is None and not progress
+        if as_stored and backends.choose(device) is HOST:
+            array = shortcut.read(self.catalog, name, verify)
+            if array is not None:
                 return array
         entry = self.entry(name)
         box, shape = regions.resolve(region, entry.shape)
@@ -146,18 +147,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._check_open()
         backend, cast = backends.choose(device), cast_target(dtype)
         results: dict[str, Array] = dict.fromkeys(self.chosen(names))
-        plains = {}
-        if backend is HOST:
-            plains = {n: p for n in results if (p := shortcut.find(self.catalog, n, cast))}
-        selections = self.catalog.store.map(self.select, [n for n in results if n not in plains])
-        if small := shortcut.read_many(plains, verify):
-            results |= small
-        else:
-            selections += map(self.select, plains)
+        slabs, others = shortcut.lay_out(self.catalog, results, backend.alignment, cast)
+        selections = self.catalog.store.map(self.select, others)
         specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
-        requests = list(zip(selections, targets.allocate(backend, specs)))
+        arrays = targets.allocate(backend, specs + [slab.result for slab in slabs])
+        small, failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify)
+        requests = [*zip(selections, arrays), *((self.select(n), small[n]) for n in failed)]
         execute(targets.plans(requests, verify), progress)
-        results.update((selection.entry.name, array) for selection, array in requests)
+        results |= small
+        results.update(zip(others, arrays))
         return results
 
     def verify(self, *, progress: Progress | None = None) -> None:
@@ -166,7 +164,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         Raises one CheckpointError whose `problems` lists all the damage.
         """
         self._check_open()
-        selections, problems = self._each(self.select)
+        selections, problems = self._each(self.select, shortcut.unverified(self.catalog))
         requests = [(selection, None) for selection in selections]
         execute(targets.plans(requests, verify=True), progress, problems)
         if problems:
@@ -175,10 +173,12 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def survey(self) -> tuple[list[TensorInfo], list[CheckpointError]]:
         """List what a damaged checkpoint still describes, and the faults in its metadata."""
-        return self._each(self.__getitem__)
+        return self._each(self.__getitem__, list(self.catalog.names))
 
-    def _each(self, function: Callable[[str], _T]) -> tuple[list[_T], list[CheckpointError]]:
-        results, problems = attempt_each(self.catalog.store, function, list(self.catalog.names))
+    def _each(
+        self, function: Callable[[str], _T], names: list[str]
+    ) -> tuple[list[_T], list[CheckpointError]]:
+        results, problems = attempt_each(self.catalog.store, function, names)
         return results, [*self.catalog.damage, *problems]
 
     # The next three methods serve the package's own layers, and are not part of the interface.

@@ -23,26 +23,21 @@ class Difference:
 def compare(a: Source, b: Source, atol: float, rtol: float) -> Difference:
     """Elements match if |a - b| <= atol + rtol * |b|, if they are equal, or if both are NaN."""
     found = Difference()
-    blocks = (
-        s.blocks(geometry.whole(a.shape), s.dtype.numpy.itemsize * 16 * _BLOCK) for s in (a, b)
-    )
+    whole = geometry.whole(a.shape)
+    blocks = [side.blocks(whole, side.dtype.numpy.itemsize * 16 * _BLOCK) for side in (a, b)]
     for left, right in zip(*blocks):
         if left.dtype.hasobject or right.dtype.hasobject:
             found.count += sum(x != y for x, y in zip(left.tolist(), right.tolist()))
         elif left.dtype != right.dtype or not _same_bits(left, right):
             for start in range(0, len(left), _BLOCK):
-                with np.errstate(all="ignore"):
-                    _add(
-                        found,
-                        left[start : start + _BLOCK],
-                        right[start : start + _BLOCK],
-                        atol,
-                        rtol,
-                    )
+                part = slice(start, start + _BLOCK)
+                _add(found, left[part], right[part], atol, rtol)
     return found
 
 
 def _same_bits(a: HostArray, b: HostArray) -> bool:
+    if a.nbytes <= _BLOCK:
+        return a.tobytes() == b.tobytes()
     word = f"u{math.gcd(a.nbytes, 8)}"
     return np.array_equal(a.view(word), b.view(word))
 
@@ -51,6 +46,7 @@ def widened(values: HostArray) -> HostArray:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
+@np.errstate(all="ignore")
 def _add(found: Difference, a: HostArray, b: HostArray, atol: float, rtol: float) -> None:
     x, y = widened(a), widened(b)
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would round away small differences

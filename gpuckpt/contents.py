@@ -5,9 +5,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
-from . import geometry, regions, targets
+from . import geometry, regions, shortcut, targets
 from .assignment import Assignment, Target
 from .backends.host import HOST
 from .checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from .execute import execute
 from .geometry import Box, Shape
 from .plan import Request
 from .route import moved_shape, reshaped
-from .rules import Matcher, Rule
+from .rules import SAME_NAME, Matcher, Rule
 from .sources import Source
 
 WINDOW_BYTES = 64 << 20
@@ -54,12 +54,23 @@ class Contents:
             self._held = None
             self._held = name, *self._read(name, box)
         _, window, array = self._held
-        return HOST.fetch(array[(*geometry.as_slices(geometry.relative(box, window)), ...)])
+        return (
+            array
+            if box == window
+            else HOST.fetch(array[(*geometry.as_slices(geometry.relative(box, window)), ...)])
+        )
 
     def _read(self, name: str, box: Box) -> tuple[Box, Array]:
         shape, dtype = self._assignment.targets[name][:2]
         window, feeds = _window(box, shape, dtype.itemsize), self._assignment.feeds.get(name, [])
         verify = name in self._unverified
+        if len(feeds) == 1 and feeds[0].route.rule is SAME_NAME:
+            catalog = self._assignment.checkpoint.catalog
+            if feeds[0].selection.entry.dtype.numpy == dtype and (
+                (array := shortcut.read(catalog, name, verify)) is not None
+            ):
+                self.report.bytes_read += array.nbytes
+                return geometry.whole(shape), array
         if verify and window != geometry.whole(shape):
             # A checksum may cover many windows, so it is checked once, in a pass of its own.
             self._run([(feed.selection, None) for feed in feeds], verify)
@@ -97,27 +108,29 @@ def _targets_of(
 ) -> dict[str, tuple[Shape, DType]]:
     """Work out the shape and dtype of each tensor that the rules make."""
     found: dict[str, tuple[Shape, DType]] = {}
-    matcher = Matcher(rules)
+    matcher, shape_after = Matcher(rules), cache(_shape_after)
     for name in (name for name in checkpoint.catalog.names if not skip(name)):
         for rule, target in matcher.for_source(name):
             if rule.drop:
                 continue
             entry = checkpoint.entry(name)
             try:
-                shape = _placed(reshaped(moved_shape(entry, rule)[2], rule, ()), rule)
+                shape = shape_after(entry.shape, rule)
             except ValueError as error:
                 raise MismatchError(f"for '{target}', {error}", checkpoint.path, name) from None
             result = after_cast(entry.dtype.numpy, cast)
             dtype = entry.dtype if result == entry.dtype.numpy else from_numpy(result)
-            other, other_dtype = found.get(target, (shape, dtype))
+            other, other_dtype = found.setdefault(target, (shape, dtype))
             if other_dtype is not dtype:
                 cause = f"the sources of '{target}' are {other_dtype.name} and {dtype.name}"
                 raise CheckpointError(cause, checkpoint.path, name)
-            found[target] = tuple(map(max, shape, other)), dtype
+            if other != shape:
+                found[target] = tuple(map(max, shape, other)), dtype
     return dict(sorted(found.items()))
 
 
-def _placed(shape: Shape, rule: Rule) -> Shape:
+def _shape_after(source: Shape, rule: Rule) -> Shape:
+    shape = reshaped(moved_shape(source, rule)[2], rule, ())
     if rule.resize or rule.reshape is True:
         raise ValueError("resize=True and reshape=True need a destination to take the shape from")
     if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):

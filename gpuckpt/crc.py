@@ -24,7 +24,8 @@ CRC32 = Crc(crc32.iso_hdlc, 0xEDB88320)  # zip's
 crc32c = CRC32C.update
 
 
-def mask(crc: int) -> int:
+def mask(crc: Any) -> Any:
+    """Mask an int, or an array of int64."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 

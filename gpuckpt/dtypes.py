@@ -1,5 +1,6 @@
 """The one table of element types."""
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -29,6 +30,10 @@ class DType:
     @cached_property
     def numpy(self) -> NumpyDType:
         return numpy_dtype(self.held_as or self.name)
+
+    def plain_size(self, shape: tuple[int, ...]) -> int:
+        """Return the bytes of an array that is stored as it is held, or 0 if this type is not."""
+        return 0 if self.bits or self.numpy.hasobject else math.prod(shape) * self.numpy.itemsize
 
 
 TABLE = (

@@ -14,6 +14,8 @@ def name_filter(
 ) -> Callable[[str], bool]:
     """Return a test for the names to leave out. Patterns match whole names, as in rules."""
     wanted, unwanted = _compile(include), _compile(exclude)
+    if not (wanted or unwanted or drop_optimizer):
+        return lambda name: False
     return lambda name: (
         (bool(wanted) and not any(pattern.fullmatch(name) for pattern in wanted))
         or any(pattern.fullmatch(name) for pattern in unwanted)

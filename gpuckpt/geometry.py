@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import TypeAlias
 
@@ -94,6 +94,14 @@ def split(
         fixed = tuple((index, index + 1) for index in outer)
         for first in range(start, stop, step):
             yield (*fixed, (first, min(first + step, stop)), *box[axis + 1 :])
+
+
+def blocks(box: Box, itemsize: int, limit: int) -> Iterable[Box]:
+    """Cut a box into parts that hold at most `limit` bytes, in row-major order."""
+    shape = shape_of(box)
+    if 0 < math.prod(shape) * itemsize <= limit:
+        return (box,)
+    return split(box, row_major(shape, itemsize), itemsize, limit)
 
 
 def split_stored(box: Box, strides: Shape, itemsize: int, limit: int, gap: float) -> Iterator[Box]:

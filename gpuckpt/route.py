@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from . import backends, geometry, regions
-from .catalog import Entry
 from .dtypes import Array, HostArray
 from .errors import MismatchError
 from .geometry import Box, Shape
@@ -22,12 +21,14 @@ from .targets import misfit
 
 
 class Route(NamedTuple):
-    entry: Entry
+    """It depends on shapes alone, so a model's layers share their routes."""
+
     rule: Rule
     region: Box  # of the source
     order: tuple[int, ...]  # the region's axes after `permute`, those of a single index last
     shape: Shape  # after `reshape`, with the destination's rank
     place: Box  # of the destination; it takes the elements from the first corner of `shape` on
+    back: tuple[int, ...] | None = None  # undoes `order`, if a transpose is all that it takes
     axis: int = 0
     rows: HostArray | None = None  # for a vocabulary: where each index along `axis` goes, or -1
 
@@ -41,6 +42,9 @@ class Route(NamedTuple):
 
     def views(self, window: Box, out: Array) -> Iterator[tuple[Box, Array]]:
         """Yield (box of the source, view of `out`), where `out` holds `window` of the target."""
+        if self.back is not None and window == self.place:
+            yield self.region, out.transpose(self.back) if self.back[1:] else out
+            return
         shared = geometry.intersect(self.place, window)
         if shared is None:
             return
@@ -59,7 +63,7 @@ class Route(NamedTuple):
         sizes = geometry.shape_of(self.region)
         moved = tuple(sizes[axis] for axis in self.order)
         groups = _groups(moved, self.shape)
-        back = sorted(range(len(moved)), key=self.order.__getitem__)
+        back = _inverse(self.order)
         for found, view in _unreshape(groups, moved, self.shape, box, out, ()):
             source = tuple(
                 (a + found[i][0], a + found[i][1]) for i, (a, _) in zip(back, self.region)
@@ -71,10 +75,14 @@ class Route(NamedTuple):
             yield source, view
 
 
-def moved_shape(entry: Entry, rule: Rule) -> tuple[Box, tuple[int, ...], Shape]:
+def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def moved_shape(source: Shape, rule: Rule) -> tuple[Box, tuple[int, ...], Shape]:
     """Apply `region` and `permute`. Returns the region, the order of its axes, and the shape."""
-    region, shape = regions.resolve(rule.region, entry.shape)
-    kept = regions.kept_axes(rule.region, entry.shape)
+    region, shape = regions.resolve(rule.region, source)
+    kept = regions.kept_axes(rule.region, source)
     permute = range(len(shape)) if rule.permute is None else rule.permute
     if sorted(axis + len(shape) * (axis < 0) for axis in permute) != list(range(len(shape))):
         raise ValueError(f"permute={list(permute)} does not order the axes of {list(shape)}")
@@ -93,22 +101,24 @@ def reshaped(shape: Shape, rule: Rule, wanted: Shape) -> Shape:
     return result
 
 
-def make_route(entry: Entry, rule: Rule, target: Shape) -> Route:
-    """Fit a tensor to a destination of shape `target`, or raise MismatchError."""
+def make_route(source: Shape, rule: Rule, target: Shape) -> Route:
+    """Fit a tensor of shape `source` to a destination of shape `target`, or raise MismatchError."""
     try:
-        region, order, shape = moved_shape(entry, rule)
+        region, order, shape = moved_shape(source, rule)
         place, room = regions.resolve(rule.into, target)
         shape = reshaped(shape, rule, room)
     except ValueError as error:
         raise MismatchError(str(error)) from None
     if rule.vocab is not None and len(shape) == len(room):
-        return _remapping(Route(entry, rule, region, order, shape, place), target)
+        return _remapping(Route(rule, region, order, shape, place), target)
     if rule.resize and len(shape) == len(room):
         place = geometry.whole(tuple(map(min, shape, room)))
-        return Route(entry, rule, region, order, shape, place)
+        return Route(rule, region, order, shape, place)
     if shape != room:
         raise MismatchError(misfit(shape, room))
-    return Route(entry, rule, region, order, geometry.shape_of(place), place)
+    shape, sizes = geometry.shape_of(place), geometry.shape_of(region)
+    is_transpose = 0 not in shape and shape == tuple(sizes[axis] for axis in order)
+    return Route(rule, region, order, shape, place, _inverse(order) if is_transpose else None)
 
 
 def _remapping(route: Route, target: Shape) -> Route:

@@ -158,7 +158,7 @@ class Matcher:
                 found.append((rule, name if rule.target is None else match.expand(rule.target)))
                 if rule.region is None:
                     break
-        return found or [(_SAME_NAME, name)]
+        return found or [(SAME_NAME, name)]
 
     def for_target(self, name: str) -> Rule | None:
         """Return the rule that lets a destination go without a source."""
@@ -184,4 +184,4 @@ class Matcher:
         return errors
 
 
-_SAME_NAME = Rule(".*")
+SAME_NAME = Rule(".*")  # for the names that no rule matches

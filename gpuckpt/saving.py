@@ -56,7 +56,8 @@ def source_of(name: str, value: Any) -> Source:
 
 
 def _fetch(name: str, array: Array, dtype: DType, box: Box) -> HostArray:
-    block = backends.owner(array).fetch(array[geometry.as_slices(box)] if box else array)
+    whole = geometry.shape_of(box) == array.shape
+    block = backends.owner(array).fetch(array if whole else array[geometry.as_slices(box)])
     if not dtype.numpy.hasobject:
         return block.astype(dtype.numpy, copy=False)  # little-endian
     items = block.reshape(-1).tolist()

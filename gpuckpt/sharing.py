@@ -67,9 +67,8 @@ class SharedChecksums:
 
     def needs(self) -> Any:
         """Return what the other ranks must know of this one's reads."""
-        return [
-            (os.path.basename(file.path), file.size) for file in self._catalog.files
-        ], self._needs
+        files = [(os.path.basename(file.path), file.size) for file in self._catalog.files]
+        return files, self._needs
 
     def narrowed(self, everyone: Sequence[Any]) -> list[Request]:
         """Return the requests, with each extent that can be shared cut down to this rank's part."""

@@ -27,8 +27,7 @@ class Source(NamedTuple):
 
     def blocks(self, box: Box, limit: int = BLOCK_BYTES) -> Iterator[HostArray]:
         """Yield the elements of a box in row-major order, as flat arrays."""
-        shape, itemsize = geometry.shape_of(box), self.dtype.numpy.itemsize
-        for part in geometry.split(box, geometry.row_major(shape, itemsize), itemsize, limit):
+        for part in geometry.blocks(box, self.dtype.numpy.itemsize, limit):
             block = self.fetch(part).reshape(-1)
             yield as_items(block.view(np.uint8), self.dtype) if self.dtype.bits else block
             if self.advance:

@@ -4,6 +4,7 @@ import contextlib
 import types
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -49,11 +50,9 @@ def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
 
 def fill(out: Array, item: HostArray) -> None:
     """Set every element, as a copy from a source whose strides are 0."""
-    strides, still = geometry.row_major(out.shape, item.itemsize), (0,) * out.ndim
+    still = (0,) * out.ndim
     with backends.owner(out).lanes(1, item.itemsize) as (lane,), lane:
-        for box in geometry.split(
-            geometry.whole(out.shape), strides, item.itemsize, _FILLED_AT_ONCE
-        ):
+        for box in geometry.blocks(geometry.whole(out.shape), item.itemsize, _FILLED_AT_ONCE):
             lane.put(item, [Copy(out[(*geometry.as_slices(box), ...)], item.dtype, 0, still)])
 
 
@@ -107,11 +106,8 @@ def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
     for index, array in enumerate(arrays):
         if array.size:
             device, address = _address(array)
-            reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
-            low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0)
-            spans.append(
-                ((device, address + low), (device, address + high + array.itemsize), index)
-            )
+            low, high = _reach(array.shape, array.strides, array.itemsize)
+            spans.append(((device, address + low), (device, address + high), index))
     active: list[tuple[tuple[int, int], int]] = []
     for start, stop, index in sorted(spans):
         active = [(end, other) for end, other in active if end > start]
@@ -119,6 +115,13 @@ def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
             if np.shares_memory(_outline(arrays[other]), _outline(arrays[index])):
                 yield other, index
         active.append((stop, index))
+
+
+@lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """Return where an array's bytes start and stop, counted from its first element."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    return sum(s for s in steps if s < 0), sum(s for s in steps if s > 0) + itemsize
 
 
 def _outline(array: Array) -> HostArray:

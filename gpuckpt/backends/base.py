@@ -16,7 +16,7 @@ Spec: TypeAlias = tuple[Shape, NumpyDType]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _ALONE = 2 << 20
-_SLAB = 4 << 20
+SLAB = 4 << 20
 
 
 class Lane(ABC):
@@ -47,10 +47,15 @@ class Backend(ABC):
     name: str
     chunk_bytes: int
     workers: int
+    alignment: int  # of results, in bytes
 
     @abstractmethod
     def allocate(self, specs: Sequence[Spec]) -> list[Array]:
         """Return uninitialised, contiguous arrays."""
+
+    @abstractmethod
+    def views(self, flat: Array, shapes: Sequence[Shape], starts: HostArray) -> list[Array]:
+        """Return contiguous arrays that begin at the given elements of a flat one."""
 
     @abstractmethod
     def lanes(self, count: int, limit: int) -> AbstractContextManager[Sequence[Lane]]:
@@ -84,7 +89,7 @@ def pack(specs: Sequence[Spec], alignment: int) -> tuple[list[int], list[tuple[i
             places.append((len(sizes), 0))
             sizes.append(size)
             continue
-        if slab < 0 or sizes[slab] >= _SLAB:
+        if slab < 0 or sizes[slab] >= SLAB:
             slab = len(sizes)
             sizes.append(0)
         places.append((slab, sizes[slab]))

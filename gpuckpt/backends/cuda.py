@@ -30,7 +30,6 @@ from .copy_table import Table, Transfer
 SOURCE = (resources.files("gpuckpt") / "kernels" / "scatter.cu").read_text("utf-8")
 OPTIONS = ("--std=c++17",)
 
-_ALIGNMENT = 256  # what cudaMalloc gives, and so what other libraries expect
 _TABLE_ROOM = 1 << 18
 _MOST_PENDING = 4096  # copies for one launch; their table then seldom outgrows its room
 _DIRECT = 1 << 20  # a flat copy of this size is worth a call of its own
@@ -149,6 +148,7 @@ class _CudaLane(Lane):
 class CudaBackend(Backend):
     chunk_bytes = 8 << 20
     workers = min(CORES, 12)
+    alignment = 256  # what cudaMalloc gives, and so what other libraries expect
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
@@ -160,10 +160,15 @@ class CudaBackend(Backend):
             raise DeviceError(f"the kernel does not build for {self.name}: {error}") from error
 
     def allocate(self, specs: Sequence[Spec]) -> list[Array]:
-        sizes, places = pack(specs, _ALIGNMENT)
+        sizes, places = pack(specs, self.alignment)
         with cupy.cuda.Device(self.index):
             blocks = self._allocate(sizes)
             return [as_array(blocks[i] + at, *spec) for spec, (i, at) in zip(specs, places)]
+
+    def views(self, flat: Array, shapes: Sequence[Shape], starts: HostArray) -> list[Array]:
+        memory, dtype, offsets = flat.data, flat.dtype, (starts * flat.itemsize).tolist()
+        with cupy.cuda.Device(self.index):
+            return [as_array(memory + at, shape, dtype) for shape, at in zip(shapes, offsets)]
 
     @contextlib.contextmanager
     def lanes(self, count: int, limit: int) -> Iterator[Sequence[Lane]]:

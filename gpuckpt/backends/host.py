@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dtypes import Array, HostArray
+from ..geometry import Shape
 from ..plan import SEGMENT_ALIGNMENT, Copy, Remapped, Segment, room_for
-from .base import CORES, Backend, Lane, Spec, nbytes, pack
+from .base import CORES, Backend, Lane, Spec, pack
 from .host_copy import assign
 
 _HUGE_PAGE = 2 << 20
@@ -90,16 +91,20 @@ class HostBackend(Backend):
     # the cache before they are hashed.
     chunk_bytes = 4 << 20
     workers = min(CORES, 16)
+    alignment = _ALIGNMENT
 
     def allocate(self, specs: Sequence[Spec]) -> list[Array]:
-        if len(specs) == 1 and nbytes(specs[0]) < _HUGE_PAGE:
-            return [np.empty(*specs[0])]
         sizes, places = pack([((), _BYTE) if s[1].hasobject else s for s in specs], _ALIGNMENT)
         blocks = [_memory(size) for size in sizes]
         return [
             np.empty(shape, dtype) if dtype.hasobject else np.ndarray(shape, dtype, blocks[i], at)
             for (shape, dtype), (i, at) in zip(specs, places)
         ]
+
+    def views(self, flat: Array, shapes: Sequence[Shape], starts: HostArray) -> list[Array]:
+        dtype, memory = flat.dtype, flat.view(np.uint8)
+        offsets = (starts * flat.itemsize).tolist()
+        return [np.ndarray(shape, dtype, memory, at) for shape, at in zip(shapes, offsets)]
 
     def lanes(self, count: int, limit: int) -> contextlib.nullcontext[Sequence[Lane]]:
         return contextlib.nullcontext([_HostLane(limit) for _ in range(count)])

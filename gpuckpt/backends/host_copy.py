@@ -23,8 +23,7 @@ def assign(target: HostArray, source: HostArray) -> None:
         target[...] = source
         return
     limit = max(_BLOCK, _BAND * source.shape[-1] * source.itemsize if transposed else 0)
-    strides = geometry.row_major(source.shape, source.itemsize)
-    for box in geometry.split(geometry.whole(source.shape), strides, source.itemsize, limit):
+    for box in geometry.blocks(geometry.whole(source.shape), source.itemsize, limit):
         index = geometry.as_slices(box)
         (_transpose if transposed else _convert)(target[index], source[index])
 

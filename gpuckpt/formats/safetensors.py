@@ -13,12 +13,13 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from .. import dtypes, geometry
-from ..catalog import Catalog, Entry, Extent, Piece, Plain, gather_shards
+from ..catalog import Catalog, Entry, Extent, Piece, Plains, gather_shards
 from ..dtypes import DType, HostArray
 from ..errors import CheckpointError
 from ..files import File
@@ -149,17 +150,28 @@ class SafetensorsCatalog(Catalog):
             raise CheckpointError(f"{size:,} stored bytes cannot be its 4-bit values", file.path)
         return Piece(box, extent, 0, size, _unpack_nibbles, fills=True)
 
-    def plain(self, name: str) -> Plain | None:
-        try:
-            ((file, offset, size, code, shape, corner),) = self._stored[name]
-            dtype, shape = _TYPES[code], check_shape(shape)
-        except (CheckpointError, KeyError, TypeError, ValueError):
-            return None
-        return (
-            (shape, dtype.numpy, file, offset, size, None)
-            if corner is None and not dtype.bits
-            else None
-        )
+    @cached_property
+    def plains(self) -> Plains:
+        numbers = {file: number for number, file in enumerate(self.files)}
+        rows: dict[str, int] = {}
+        kinds: dict[tuple[Shape, DType], int] = {}
+        cells: list[int] = []
+        for name, parts in self._stored.items():
+            try:
+                ((file, offset, size, code, shape, corner),) = parts
+                dtype, shape = _TYPES[code], check_shape(shape)
+            except (CheckpointError, KeyError, TypeError, ValueError):
+                continue
+            if corner is None and 0 < size == dtype.plain_size(shape) <= file.size - offset:
+                rows[name] = len(rows)
+                cells += (
+                    kinds.setdefault((shape, dtype), len(kinds)),
+                    numbers[file],
+                    offset,
+                    size,
+                    -1,
+                )
+        return Plains(rows, list(kinds), np.array(cells, np.int64).reshape(-1, 5))
 
     def is_inferred(self, name: str) -> bool:
         # A rank's file has slices, but a file that one process wrote has whole tensors.

@@ -8,6 +8,7 @@ stored varint. It also covers the inner checksums, so they need no check of thei
 `tensor_content` have the same layout without the checksum.
 """
 
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from ..stream import STEP, Stream
 from . import wire
 
 
-def batch_of(items: Iterable[bytes]) -> Iterator[HostArray]:
+def _batches(items: Iterable[bytes]) -> Iterator[HostArray]:
     """Gather elements into object arrays of a bounded size."""
     batch, size = [], 0
     for item in items:
@@ -57,9 +58,8 @@ def joined_strings(
         first = 0
         while first < len(lengths):
             stop = max(first + 1, int(np.searchsorted(edges, edges[first] + STEP, "right")) - 1)
-            cuts = (edges[first : stop + 1] - edges[first]).tolist()
-            data = stream.take(cuts[-1])
-            yield np.fromiter([data[a:b] for a, b in itertools.pairwise(cuts)], object)
+            data = io.BytesIO(stream.take(int(edges[stop] - edges[first])))
+            yield np.fromiter(map(data.read, lengths[first:stop].tolist()), object, stop - first)
             first = stop
 
 
@@ -71,7 +71,7 @@ def variants(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
             yield stream.take(size)
             stream.take(4)
 
-    return batch_of(elements())
+    return _batches(elements())
 
 
 def write_strings(
@@ -85,7 +85,7 @@ def write_strings(
         crc = crc32c(_hashed_lengths(lengths, "<"), crc)
     strings = (string for block in again for string in block)
     for data in itertools.chain(
-        [mask(crc).to_bytes(4, "little")], map(b"".join, batch_of(strings))
+        [mask(crc).to_bytes(4, "little")], map(b"".join, _batches(strings))
     ):
         write(data)
         crc = crc32c(data, crc)

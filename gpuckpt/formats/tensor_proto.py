@@ -19,9 +19,10 @@ from ..geometry import Box, volume
 from ..sources import Source
 from ..stream import STEP, Stream, as_items, raw_items
 from . import wire
-from .strings import batch_of, joined_strings
+from .strings import joined_strings
 
 CONTENT = 4
+_WINDOW = 1 << 16
 # The wire type of one unpacked value, by field. The fields that are not named hold varints.
 _KINDS = {5: wire.FIXED32, 9: wire.FIXED32, 6: wire.FIXED64, 12: wire.FIXED64, 18: wire.SIZED}
 
@@ -98,35 +99,51 @@ def _decode_varints(data: bytes, dtype: DType) -> tuple[HostArray, int]:
     return as_items(words, dtype), used
 
 
-def _values(stream: Stream, dtype: DType) -> Iterator[bytes]:
-    """Yield the bytes of each record of the dtype's field. Long numeric runs come in parts."""
+def _record(stream: Stream, dtype: DType) -> Iterator[bytes]:
+    """Take one record, and yield its bytes if it holds values. Long numeric runs come in parts."""
     whole = dtype.numpy.hasobject
-    kinds = {wire.SIZED} if whole else {wire.SIZED, _KINDS.get(dtype.field, wire.VARINT)}
-    while stream.left:
-        number, kind, used, size = wire.read_header(stream.peek(2 * wire.MAX_VARINT))
-        wanted = number == dtype.field and kind in kinds
-        if number == CONTENT and size:
-            raise CheckpointError("it has values both in a typed field and in tensor_content")
-        if wanted and (whole or size <= STEP):
-            yield stream.take(used + size)[used:]
-            continue
-        stream.take(used)
-        for done in range(0, size, STEP):
-            part = stream.take(min(STEP, size - done))
-            if wanted:
-                yield part
+    number, kind, used, size = wire.read_header(stream.peek(2 * wire.MAX_VARINT))
+    unpacked = wire.SIZED if whole else _KINDS.get(dtype.field, wire.VARINT)
+    wanted = number == dtype.field and kind in (wire.SIZED, unpacked)
+    if number == CONTENT and size:
+        raise CheckpointError("it has values both in a typed field and in tensor_content")
+    if wanted and (whole or size <= STEP):
+        yield stream.take(used + size)[used:]
+        return
+    stream.take(used)
+    for done in range(0, size, STEP):
+        part = stream.take(min(STEP, size - done))
+        if wanted:
+            yield part
+
+
+def _strings(stream: Stream, dtype: DType) -> list[bytes]:
+    """Take the strings that lie wholly within the next window, or else one record."""
+    data, tag, at, found = stream.peek(_WINDOW), dtype.field << 3 | wire.SIZED, 0, []
+    last, end = len(data) - wire.MAX_VARINT, len(data)
+    while at < last and data[at] == tag:
+        size, start = data[at + 1], at + 2
+        if size >= 0x80:
+            size, start = wire.read_varint(data, at + 1)
+        if (stop := start + size) > end:
+            break
+        found.append(data[start:stop])
+        at = stop
+    stream.take(at)
+    return found or list(_record(stream, dtype))
 
 
 def _records(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
     """Decode a whole message, however its values are laid out."""
-    if dtype.numpy.hasobject:
-        yield from batch_of(_values(stream, dtype))
-        return
     pending = bytearray()
-    for part in _values(stream, dtype):
-        pending += part
-        if len(pending) >= STEP:
-            yield _drain(pending, dtype)
+    while stream.left:
+        if dtype.numpy.hasobject:
+            yield np.fromiter(_strings(stream, dtype), object)
+            continue
+        for part in _record(stream, dtype):
+            pending += part
+            if len(pending) >= STEP:
+                yield _drain(pending, dtype)
     if pending:
         yield _drain(pending, dtype)
     if pending:

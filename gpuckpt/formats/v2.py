@@ -21,9 +21,8 @@ from ..catalog import (
     Entry,
     Extent,
     Piece,
-    Plain,
+    Plains,
     Variable,
-    decode_name,
     encode_name,
 )
 from ..crc import crc32c, mask, unmask
@@ -40,6 +39,8 @@ from .strings import joined_strings, variants, write_strings
 from .table import MAX_METADATA, Table, write_table
 
 _Stored = tuple[int, int, int, int]  # shard, offset, size, masked checksum
+# Of an entry without slices: dtype, shape, shard, offset, size and checksum.
+_PLAIN_FIELDS = list(enumerate([wire.VARINT, wire.SIZED, *[wire.VARINT] * 3, wire.FIXED32], 1))
 
 
 class V2Catalog(Catalog):
@@ -65,14 +66,17 @@ class V2Catalog(Catalog):
             # A pointer can be longer than the few bytes that it stands for.
             if 100 < file.size < 200 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
                 file.fault, file.size = file.error("").cause, 0
-        is_slice = slices.SLICE_KEY.match
-        self._items = items
-        self._entries = {decode_name(k): v for k, v in items.items() if k[0] or not is_slice(k)}
+        self._items, self._values, is_slice = items, list(items.values()), slices.SLICE_KEY.match
+        self._rows = {
+            key.decode("utf-8", "surrogateescape"): row
+            for row, key in enumerate(items)
+            if key[0] or not is_slice(key)
+        }
         self._stored: dict[str, _Stored | list[slices.Slice]] = {}
-        self.names = self._entries.keys()
+        self.names = self._rows.keys()
 
     def entry(self, name: str) -> Entry:
-        proto = wire.parse(pb.BundleEntryProto, self._entries[name])
+        proto = wire.parse(pb.BundleEntryProto, self._values[self._rows[name]])
         shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
         if proto.slices:
             self._stored[name] = stored = [slices.parse_slice(s) for s in proto.slices]
@@ -92,16 +96,23 @@ class V2Catalog(Catalog):
             box, Extent(self.files[shard], offset, size, unmask(checksum)), 0, size, decoder
         )
 
-    def plain(self, name: str) -> Plain | None:
-        try:
-            proto = wire.parse(pb.BundleEntryProto, self._entries[name])
-            shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
-            shard = proto.shard_id
-            if proto.slices or self._decoder(dtype) or not 0 <= shard < len(self.files):
-                return None
-        except (KeyError, CheckpointError):
-            return None
-        return shape, dtype.numpy, self.files[shard], proto.offset, proto.size, unmask(proto.crc32c)
+    @cached_property
+    def plains(self) -> Plains:
+        if self._swap or not self._values:
+            return super().plains
+        data, starts, regular, fields = wire.columns(self._values, _PLAIN_FIELDS)
+        _, (_, after_shape), *numbers = fields
+        shards, offsets, sizes, checksums = (values for values, _ in numbers)
+        # Few tensors differ in the bytes that give their dtype and shape.
+        stops = np.where(regular, after_shape, starts)
+        heads = list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+        distinct = {head: index for index, head in enumerate(dict.fromkeys(heads))}
+        indices = np.fromiter(map(distinct.__getitem__, heads), np.int64, len(heads))
+        kinds = list(map(_kind, distinct))
+        expected = np.array([dtype.plain_size(shape) for shape, dtype in kinds], np.int64)
+        limits = np.array([*(file.size for file in self.files), 0]).take(shards, mode="clip")
+        sizes *= regular & (sizes == expected[indices]) & (offsets <= limits - sizes)
+        return Plains(self._rows, kinds, np.stack([indices, shards, offsets, sizes, checksums], 1))
 
     def variable(self, name: str) -> Variable:
         return self._variables.get(name) or Variable()
@@ -141,6 +152,14 @@ class V2Catalog(Catalog):
                 raise CheckpointError("variants are not defined for a big-endian bundle")
             return variants
         return partial(raw_items, swap=self._swap) if self._swap or dtype.bits else None
+
+
+def _kind(head: bytes) -> tuple[geometry.Shape, dtypes.DType]:
+    try:
+        proto = wire.parse(pb.BundleEntryProto, head)
+        return slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
+    except CheckpointError:
+        return (0,), dtypes.BY_NAME["uint8"]  # it has no bytes, and so is not plain
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:

@@ -4,7 +4,7 @@ A field is a varint tag (number << 3 | kind) and a value. A varint holds seven b
 lowest first, and has the top bit set on every byte but its last.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -107,6 +107,36 @@ def decode_varints(data: bytes, width: int, most: int | None = None) -> tuple[Ho
         group = stored[index:].take(starts, mode="clip") * unfinished
         values |= (group & 0x7F).astype(word) << shift
     return values, int(stops[-1])
+
+
+def columns(
+    messages: Sequence[bytes], layout: Sequence[tuple[int, int]]
+) -> tuple[bytes, HostArray, HostArray, list[tuple[HostArray, HostArray]]]:
+    """Decode many messages side by side, a (number, kind) of `layout` at a time.
+
+    Returns their joined bytes, where each starts, which are regular, and each field's values (a
+    sized field's are its sizes) and ends. A message is regular if it has no other fields, none
+    twice or out of order, and no negative number. Only then do its values mean anything.
+    """
+    joined = b"".join([*messages, b"\0"])
+    data, sizes = np.frombuffer(joined, np.uint8), np.fromiter(map(len, messages), np.int64)
+    stops = np.cumsum(sizes)
+    at = starts = stops - sizes
+    found = []
+    for number, kind in layout:
+        reading = (data.take(at, mode="clip") == number << 3 | kind) & (at < stops)
+        at, values = at + reading, np.zeros_like(at)
+        for shift in range(0, 32, 8) if kind == FIXED32 else range(0, 63, 7):
+            if not reading.any():
+                break
+            byte, at = data.take(at, mode="clip") * reading, at + reading
+            if kind != FIXED32:
+                byte, reading = byte & 0x7F, byte >= 0x80
+            values |= byte.astype(np.int64) << shift
+        if kind != FIXED32:
+            at += np.where(reading, data.size, np.minimum(values, data.size) * (kind == SIZED))
+        found.append((values, at))
+    return joined, starts, at == stops, found
 
 
 def encode_varints(values: HostArray) -> HostArray:

@@ -2,14 +2,18 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 
-from .. import checkpoint
-from ..catalog import Entry, decode_name, encode_name
+import numpy as np
+
+from .. import checkpoint, dtypes
+from ..catalog import decode_name, encode_name
 from ..checkpoint import Checkpoint, Path
 from ..dtypes import Array
 from ..errors import CheckpointError
 from ..formats import paths
 from ..formats.names import STATE_FILE
+from ..geometry import Shape
 from ..store import LOCAL
 from .dtypes import DType, enum_name, public_type
 from .shapes import TensorShape
@@ -30,21 +34,25 @@ class CheckpointReader:
         return array if array.shape else array[()]
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        return {entry.name: list(entry.shape) for entry in self._entries()}
+        return {name: list(shape) for name, (shape, _) in self._kinds()}
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
-        return {entry.name: public_type(entry.dtype) for entry in self._entries()}
+        return {name: public_type(dtype) for name, (_, dtype) in self._kinds()}
 
     def debug_string(self) -> bytes:
         lines = [
             f"{name} ({enum_name(dtype.enum)}) {TensorShape(shape)}"
             + (f", {len(boxes)} slices\n" if len(boxes) > 1 else "\n")
-            for name, shape, dtype, boxes in self._entries()
+            for name, shape, dtype, boxes in map(self._checkpoint.entry, self._checkpoint)
         ]
         return encode_name("".join(lines))
 
-    def _entries(self) -> list[Entry]:
-        return list(map(self._checkpoint.entry, self._checkpoint))
+    def _kinds(self) -> Iterator[tuple[str, tuple[Shape, dtypes.DType]]]:
+        rows, kinds, table = self._checkpoint.catalog.plains
+        plain = np.where(table[:, 3], table[:, 0], -1).tolist()
+        for name in self._checkpoint:
+            kind = plain[rows[name]] if name in rows else -1
+            yield name, kinds[kind] if kind >= 0 else self._checkpoint.entry(name)[1:3]
 
 
 def _text(name: str | bytes) -> str:

@@ -43,9 +43,8 @@ def box_of(tensor: Any, name: str) -> Box:
     if (coordinate := mesh.get_coordinate()) is None:
         raise TypeError(f"{name!r} is a DTensor on a mesh that this rank is not part of")
     for axis, mesh_dims in _cuts(tensor, name).items():
-        for (
-            dim
-        ) in mesh_dims:  # as torch.chunk does: equal parts rounded up, so the last may be empty
+        # As torch.chunk does: equal parts rounded up, so the last may be empty.
+        for dim in mesh_dims:
             start, stop = box[axis]
             size = -(-(stop - start) // mesh.size(dim))
             first = start + coordinate[dim] * size

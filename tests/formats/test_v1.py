@@ -153,3 +153,12 @@ def test_a_damaged_block_names_the_tensors_that_share_it(tmp_path, device):
     with pytest.raises(CheckpointError, match=r"'c': checksum mismatch.*also holds 'd'"):
         gpuckpt.load(tmp_path / "m", device=device)
     assert_same(gpuckpt.load(tmp_path / "m", ["a"])["a"], arrays["a"])
+
+
+def test_strings_of_every_length_cross_the_windows(tf, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = rng.choice([0, 1, 9, 127, 128, 300, 70_000], 3000, p=[0.166] * 6 + [0.004])
+    strings = np.fromiter(map(rng.bytes, sizes.tolist()), object)
+    for format in ("tf-v1", "tf"):
+        oracle.write(tf, tmp_path / format, format, {"s": ("string", strings, None)})
+        assert gpuckpt.load(tmp_path / format)["s"].tolist() == strings.tolist()

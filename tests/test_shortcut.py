@@ -1,0 +1,74 @@
+"""Small tensors skip the planner. They must come out, and fail, as if they had not."""
+
+import random
+
+import numpy as np
+import pytest
+
+import gpuckpt
+from gpuckpt import CheckpointError, dtypes, shortcut
+from gpuckpt.formats import v2, wire
+from gpuckpt.pb.checkpoint_pb2 import BundleEntryProto
+from tests import oracle
+from tests.support import assert_same, cast, flip, random_shape, values
+
+KINDS = ["float32", "float64", "bfloat16", "float16", "int8", "int64", "complex128", "bool"]
+
+
+def small_tensors(rng, count):
+    kinds = [rng.choice(KINDS) for _ in range(count)]
+    return {f"t{i}": (k, values(k, random_shape(rng, 90), i), None) for i, k in enumerate(kinds)}
+
+
+@pytest.mark.parametrize("dtype", [None, *dtypes.FLOATS])
+def test_any_choice_of_small_tensors(tf, tmp_path, monkeypatch, device, dtype):
+    monkeypatch.setattr(shortcut, "SLAB", 9000)
+    monkeypatch.setattr(shortcut, "_RUN", 2000)
+    monkeypatch.setattr(shortcut, "_MOST", 3)
+    monkeypatch.setattr("gpuckpt.Checkpoint.select", None)  # so no tensor reaches the planner
+    rng = random.Random(str(dtype))
+    tensors = small_tensors(rng, 300)
+    oracle.write(tf, tmp_path / "m", "tf", tensors)
+    for count in (1, 40, 300):
+        names = rng.sample(sorted(tensors), count)
+        found = gpuckpt.load(tmp_path / "m", names, device, dtype)
+        assert list(found) == names
+        for name, array in found.items():
+            kind, stored, _ = tensors[name]
+            is_cast = dtype and kind in dtypes.FLOATS
+            assert_same(array, cast(stored, dtype) if is_cast else stored, nan_bits=not is_cast)
+            assert (array.ctypes.data if device == "cpu" else array.data.ptr) % 64 == 0
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_damage_among_small_tensors_is_named(tmp_path, device, dtype):
+    gpuckpt.save(tmp_path / "m", {f"t{i:03}": np.full(5, i, "f4") for i in range(600)}, shards=2)
+    flip(tmp_path / "m.data-00001-of-00002", 20 * 200 + 7)
+    with gpuckpt.open(tmp_path / "m") as ckpt:
+        for call in (lambda: ckpt.load(device=device, dtype=dtype), ckpt.verify):
+            with pytest.raises(CheckpointError, match="checksum mismatch") as caught:
+                call()
+            assert [problem.tensor for problem in caught.value.problems] == ["t401"]
+        assert ckpt.read("t403", device="cpu").tolist() == [403] * 5
+
+
+def test_columns_agree_with_protobuf():
+    rng, messages = random.Random(0), []
+    for _ in range(3000):
+        sizes = {"dtype": 5, "shard_id": 20, "offset": 63, "size": 63, "crc32c": 32}
+        numbers = {name: rng.getrandbits(rng.randint(0, bits)) for name, bits in sizes.items()}
+        shape = rng.randbytes(rng.choice([0, 4, 200]))
+        messages.append(BundleEntryProto(shape=shape, **numbers).SerializeToString())
+    sound = len(messages)
+    for message in filter(None, messages[:sound]):
+        at = rng.randrange(len(message))
+        messages += [message[:at], message[:at] + rng.randbytes(1) + message[at + 1 :]]
+    messages.append(BundleEntryProto(offset=-1).SerializeToString())
+    _, _, regular, fields = wire.columns(messages, v2._PLAIN_FIELDS)
+    assert regular[:sound].all()
+    assert not regular[-1]
+    for row in np.flatnonzero(regular):
+        proto, found = BundleEntryProto.FromString(messages[row]), [v[row] for v, _ in fields]
+        wide = [len(proto.shape), proto.offset, proto.size, proto.crc32c]
+        assert [found[1], *found[3:]] == wide
+        assert found[2] == proto.shard_id or found[2] >> 31
