@@ -37,7 +37,7 @@ AWKWARD = {
     "odd-alignment": ("V2, int8, odd sizes, 3 x 7 slices", Workload(_ODD, "tf", (3, 7), "int8"), 1),
     "strings": ("V2, a million strings", Workload({"s": (1_000_000,)}, dtype="object"), 1),
     "v1-strings": ("V1, a million strings", Workload({"s": (1_000_000,)}, "tf-v1", dtype="O"), 1),
-    "v1-small": ("V1, 40,000 small tensors", Workload(many_small(40_000), "tf-v1"), 1),
+    "v1-small": ("V1, 2,000 small tensors", Workload(many_small(2000), "tf-v1"), 1),
     "safetensors-small": (
         "safetensors, 40,000 small",
         Workload(many_small(40_000), "safetensors"),

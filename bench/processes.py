@@ -107,6 +107,8 @@ def _serve(folder: Path, pipe) -> None:
 
 
 def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
+    import fsspec
+
     workload = Workload(transformer(18)).sized(tiny)
     path, copy = folder / "in" / "model", folder / "copy"
     gpuckpt.save(path, workload.tensors(), shards=8)
@@ -120,15 +122,22 @@ def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir()
 
-    def download():
+    def with_urllib(source, target):
+        with urllib.request.urlopen(source) as reply, open(target, "wb") as out:
+            shutil.copyfileobj(reply, out, 1 << 20)
+
+    def with_fsspec(source, target):
+        fsspec.filesystem("http").get_file(source, str(target))
+
+    def download(client):
         for file in peers.files_of(path):
-            reply = urllib.request.urlopen(f"{url}/{file.name}")
-            with reply, open(copy / file.name, "wb") as out:
-                shutil.copyfileobj(reply, out, 1 << 20)
+            client(f"{url}/{file.name}", copy / file.name)
         return gpuckpt.load(copy, device="cpu")
 
     title = f"load over HTTP, 30 ms a request, 8 shards, {workload.nbytes / 1e9:.2f} GB"
     ours = partial(gpuckpt.load, f"{url}/model", device="cpu")
-    yield Contest(title, ours, {"download, then load": download}, workload.nbytes, 2, before=clear)
+    for client in (with_urllib, with_fsspec):
+        peer = {f"{client.__name__[5:]}, then load": partial(download, client)}
+        yield Contest(title, ours, peer, workload.nbytes, 2, before=clear)
     near.send("stop")
     server.join()

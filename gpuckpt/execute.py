@@ -33,17 +33,18 @@ def execute(
     total = sum(plan.size for _, plan in work)
     done = 0
     for backend, plan in work:
-        # Threads that wait for a server need no core of their own.
-        workers = max(backend.workers, _REMOTE_WORKERS if plan.remote else 1)
+        files, workers, chunk = plan.files, backend.workers, backend.chunk_bytes
+        if files and files[0].remote:  # threads that wait for a server need no core of their own
+            workers, chunk = _REMOTE_WORKERS, max(chunk, files[0].request_bytes // backend.slots)
         count = max(1, min(workers, plan.size // _WORTH_A_THREAD))
         # Small loads get small buffers, since pinning memory is slow, and still use every lane.
         share = 1 << (plan.size // count).bit_length()
-        limit = min(backend.chunk_bytes, max(share, _SMALLEST_CHUNK))
+        limit = min(chunk, max(share, _SMALLEST_CHUNK))
         report = progress and functools.partial(_report, progress, done, plan.size, total)
         with backend.lanes(count, limit) as lanes:
             _Run(plan, limit, damage).run(lanes, report)
-        for file in plan.files:
-            file.check_unchanged()
+        if files:
+            files[0].check_reads(files)
         done += plan.size
     if progress:
         progress(total, total)

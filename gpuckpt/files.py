@@ -50,7 +50,7 @@ class File:
     something needs its bytes.
     """
 
-    remote = False  # whether every read waits for a reply
+    request_bytes = 0  # if every read waits for a reply, the size that is worth asking for
 
     def __init__(self, path: str, keep_open: bool = False) -> None:
         self.path = path
@@ -70,6 +70,10 @@ class File:
                 self.size = status.st_size
             else:
                 self.fault = "it is not a regular file"
+
+    @property
+    def remote(self) -> bool:
+        return self.request_bytes > 0
 
     def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
         """Fill contiguous `buffers`, `size` bytes in all, with the bytes at `offset`."""
@@ -98,6 +102,11 @@ class File:
             raise self.changed() from None
         if _identity(status) != self._identity:
             raise self.changed()
+
+    def check_reads(self, files: Sequence["File"]) -> None:
+        """Do the same for what was read from several files of this one's store."""
+        for file in files:
+            file.check_unchanged()
 
     def too_short(self, needed: int) -> CheckpointError:
         return self.error(

@@ -184,10 +184,6 @@ class Plan:
     def files(self) -> list[File]:
         return list(self._files)
 
-    @property
-    def remote(self) -> bool:
-        return any(file.remote for file in self._files)
-
     def jobs(self, limit: int) -> Iterator[Job]:
         """Yield the jobs. No segment is longer than `limit` bytes."""
         longest = _longest_chunk(limit)

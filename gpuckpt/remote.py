@@ -6,6 +6,7 @@ sees, and prints, have none of them.
 
 import contextlib
 import functools
+import operator
 import os
 import re
 import threading
@@ -22,7 +23,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 REQUESTS = 16  # in flight at once
-_PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
+PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 
@@ -53,6 +54,9 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Store, str]:
 
 class RemoteStore(Store):
     """One is made for each checkpoint that is opened, so what it remembers is never stale."""
+
+    request_bytes = 4 << 20  # a client holds each reply whole, and twice while it joins it
+    checks_replies = False  # whether `fetch` makes sure of the file's version
 
     def __init__(self, filesystem: Any, options: Mapping[str, Any]) -> None:
         self.filesystem = filesystem
@@ -150,16 +154,15 @@ def _version(info: Mapping[str, Any] | None) -> Any:
 
 
 class _RemoteFile(File):
-    remote = True
-
     def __init__(self, store: RemoteStore, path: str, info: Mapping[str, Any] | None) -> None:
         self._store, self.path, self.version = store, path, _version(info)
-        self.size, self.fault = 0, None
+        self.size, self.fault, self.request_bytes = 0, None, store.request_bytes
         if info and info["type"] != "directory":
             self.size = info["size"]
         else:
             self.fault = "the file is missing; upload all of the checkpoint's files"
-        self._pages: dict[int, bytes] = {}
+        head = bytes(info.get("head", b"")) if info else b""  # what came with the description
+        self._pages = {0: head} if len(head) == min(PAGE, self.size) else {}
         self._lock = threading.Lock()
 
     def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
@@ -167,11 +170,11 @@ class _RemoteFile(File):
             self._store.fetch(self, offset, buffers, size)
 
     def read(self, offset: int, size: int) -> bytes:
-        number, start = divmod(offset, _PAGE)
-        if not 0 < size <= _PAGE - start or offset + size > self.size or offset < 0:
+        number, start = divmod(offset, PAGE)
+        if not 0 < size <= PAGE - start or offset + size > self.size or offset < 0:
             return super().read(offset, size)
         if (page := self._pages.get(number)) is None:
-            page = super().read(number * _PAGE, min(_PAGE, self.size - number * _PAGE))
+            page = super().read(number * PAGE, min(PAGE, self.size - number * PAGE))
             with self._lock:
                 self._pages[number] = page
                 if len(self._pages) > 2 * REQUESTS:
@@ -181,6 +184,10 @@ class _RemoteFile(File):
     def check_unchanged(self) -> None:
         if _version(self._store.describe(self.path)) != self.version:
             raise self.changed()
+
+    def check_reads(self, files: Sequence[File]) -> None:
+        if not self._store.checks_replies:
+            self._store.map(operator.methodcaller("check_unchanged"), files)
 
     def close(self) -> None:
         self._pages.clear()

@@ -5,6 +5,7 @@ for, holds the whole file if the server ignores the range, and never retries.
 """
 
 import asyncio
+import contextlib
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from .errors import CheckpointError
 from .files import flat_views
 from .formats import names
-from .remote import RemoteStore
+from .remote import PAGE, RemoteStore
 
 _T = TypeVar("_T")
 
@@ -34,15 +35,23 @@ _USUAL = (
     "model" + names.SAFETENSORS,
     "model" + names.SAFETENSORS_INDEX,
 )
+_METADATA = (".index", ".json", names.STATE_FILE, names.DCP_METADATA)
 
 
 class WebStore(RemoteStore):
+    request_bytes = 16 << 20  # a reply streams into its buffers, so it takes no memory of its own
+    checks_replies = True
+
     def __init__(self, url: SplitResult, options: Mapping[str, Any]) -> None:
         secrets = {"password": unquote(url.password or ""), "query": url.query}
         super().__init__(HTTPFileSystem(**options), {**options, "url": secrets})
         self._url = url
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
+        if not self._known and not self._url.query and not path.endswith("/"):
+            # Resolving the first path may ask about each of these, a round trip at a time.
+            inside = [os.path.join(path, name) for name in _USUAL]
+            self.map(self._guess, [path, path + ".index", *inside])
         if not path.endswith("/") and super().kind(path):
             return "file"
         return "folder" if self.names_in(path) else None
@@ -53,8 +62,12 @@ class WebStore(RemoteStore):
         found = self.map(self._info, [os.path.join(folder, name) for name in _USUAL])
         return sorted(name for name, info in zip(_USUAL, found) if info)
 
+    def _guess(self, path: str) -> None:
+        with contextlib.suppress(CheckpointError):  # it is asked again if it matters
+            self._info(path)
+
     def describe(self, path: str) -> Mapping[str, Any] | None:
-        # A URL that is signed for GET refuses HEAD, so this asks for the first byte.
+        # A URL that is signed for GET refuses HEAD, so this asks for the first bytes.
         async def look(reply: aiohttp.ClientResponse) -> Mapping[str, Any] | None:
             is_page = reply.status == 200 and reply.content_type == "text/html"
             if reply.status in (404, 410) or (is_page and reply.url.path.endswith("/")):
@@ -66,36 +79,30 @@ class WebStore(RemoteStore):
                 return {"type": "file", "size": 0}
             reply.raise_for_status()
             if reply.status == 206:
-                await reply.read()  # so that the connection can be used again
-                return {"type": "file", "size": _range(reply)[2], "ETag": reply.headers.get("ETag")}
+                first, last, size = _range(reply)
+                info = {"type": "file", "size": size, "ETag": reply.headers.get("ETag")}
+                if (first, last + 1) == (0, min(size, wanted)) and _is_verbatim(reply):
+                    info["head"] = head = bytearray(last + 1)
+                    await _receive(reply, [head])
+                return info
             if reply.content_length == 0:
                 return {"type": "file", "size": 0}
             raise _no_ranges(reply, path)
 
-        return self._get(path, 0, 1, look)
+        wanted = PAGE if path.endswith(_METADATA) else 1
+        return self._get(path, 0, wanted, look)
 
     def fetch(self, file: Any, offset: int, buffers: Sequence[Any], size: int) -> None:
         async def receive(reply: aiohttp.ClientResponse) -> None:
             reply.raise_for_status()
-            if (
-                reply.status != 206
-                or reply.headers.get("Content-Encoding", "identity") != "identity"
-            ):
+            if reply.status != 206 or not _is_verbatim(reply):
                 raise _no_ranges(reply, file.path)
             first, last, total = _range(reply)
             if (total, reply.headers.get("ETag") or None) != file.version:
                 raise file.changed()
             if (first, last) != (offset, offset + size - 1):
                 raise CheckpointError("the server sent another range than was asked", file.path)
-            part = memoryview(b"")
-            for view in [flat.data for flat in flat_views(buffers)]:
-                while view:
-                    part = part or memoryview((await reply.content.readchunk())[0])
-                    if not part and reply.content.at_eof():
-                        raise aiohttp.ClientPayloadError("the reply is shorter than its range")
-                    count = min(len(part), len(view))
-                    view[:count] = part[:count]
-                    view, part = view[count:], part[count:]
+            await _receive(reply, buffers)
 
         self._get(file.path, offset, size, receive)
 
@@ -104,7 +111,7 @@ class WebStore(RemoteStore):
         target = yarl.URL(url._replace(query="", fragment="").geturl())
         if url.query:  # a signature must reach the server as it is
             target = yarl.URL(f"{target}?{url.query}", encoded=True)
-        options = {"timeout": _STALLED, **self.filesystem.kwargs}
+        options = {"timeout": _STALLED, "read_bufsize": 1 << 20, **self.filesystem.kwargs}
         wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
         options["headers"] = {**options.get("headers", {}), **wanted}
 
@@ -130,6 +137,22 @@ class WebStore(RemoteStore):
                 running.cancel()
                 fsspec.asyn.sync(self.filesystem.loop, asyncio.sleep, 0)
                 raise
+
+
+async def _receive(reply: aiohttp.ClientResponse, buffers: Sequence[Any]) -> None:
+    part = memoryview(b"")
+    for view in [flat.data for flat in flat_views(buffers)]:
+        while view:
+            part = part or memoryview((await reply.content.readchunk())[0])
+            if not part and reply.content.at_eof():
+                raise aiohttp.ClientPayloadError("the reply is shorter than its range")
+            count = min(len(part), len(view))
+            view[:count] = part[:count]
+            view, part = view[count:], part[count:]
+
+
+def _is_verbatim(reply: aiohttp.ClientResponse) -> bool:
+    return reply.headers.get("Content-Encoding", "identity") == "identity"
 
 
 def _range(reply: aiohttp.ClientResponse) -> tuple[int, ...]:

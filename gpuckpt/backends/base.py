@@ -47,6 +47,7 @@ class Backend(ABC):
     name: str
     chunk_bytes: int
     workers: int
+    slots: int  # chunks of host memory that a lane holds
     alignment: int  # of results, in bytes
 
     @abstractmethod

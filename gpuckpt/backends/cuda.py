@@ -148,6 +148,7 @@ class _CudaLane(Lane):
 class CudaBackend(Backend):
     chunk_bytes = 8 << 20
     workers = min(CORES, 12)
+    slots = 2
     alignment = 256  # what cudaMalloc gives, and so what other libraries expect
 
     def __init__(self, index: int) -> None:

@@ -91,6 +91,7 @@ class HostBackend(Backend):
     # the cache before they are hashed.
     chunk_bytes = 4 << 20
     workers = min(CORES, 16)
+    slots = 1
     alignment = _ALIGNMENT
 
     def allocate(self, specs: Sequence[Spec]) -> list[Array]:
