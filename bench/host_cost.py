@@ -1,8 +1,8 @@
 """Time the host's share of a GPU load, on any machine: python -m bench.host_cost
 
-The real CUDA backend runs on real CuPy, over a runtime whose copies and launches do nothing. Reads
-and checksums release the GIL, so their time is taken out. What is left is the time that the
-workers cannot share. None of this is a GPU figure.
+The real CUDA backend runs on real CuPy, over a runtime whose copies, launches and events do
+nothing. Reads and checksums release the GIL, so their time is taken out. What is left is the time
+that the workers cannot share. None of this is a GPU figure.
 """
 
 import argparse
@@ -38,6 +38,12 @@ class _Idle(fake_cuda.Runtime):
         pass
 
     def launchKernel(self, *arguments):  # noqa: N802
+        pass
+
+    def eventRecord(self, *arguments):  # noqa: N802
+        pass
+
+    def eventSynchronize(self, *arguments):  # noqa: N802
         pass
 
 

@@ -9,6 +9,7 @@ __R_N.distcp  one `torch.save` archive after another, each holding a chunk or an
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -107,12 +108,18 @@ class DcpCatalog(Catalog):
             extent, view = find_tensor(file, offset, size)
             if extent.checksum is None:
                 self.has_checksums = False
-            return _piece(box, entry.dtype, extent, view)
+            offset, size, strides = _layout(box, entry.dtype, view)
+            if offset + size > extent.size:
+                where = geometry.describe(box)
+                raise CheckpointError(f"the slice {where} reaches past its storage")
+            return Piece(box, extent, offset, size, strides=strides)
         except CheckpointError as error:
             raise error.at(file.path) from None
 
 
-def _piece(box: Box, dtype: DType, extent: Extent, view: View) -> Piece:
+@lru_cache(maxsize=1024)
+def _layout(box: Box, dtype: DType, view: View) -> tuple[int, int, Shape | None]:
+    """Return a slice's offset and size within its storage, and its strides unless row-major."""
     shape, itemsize = geometry.shape_of(box), dtype.numpy.itemsize
     if (view.dtype, view.shape, len(view.strides)) != (dtype, shape, len(shape)):
         raise CheckpointError(
@@ -125,10 +132,8 @@ def _piece(box: Box, dtype: DType, extent: Extent, view: View) -> Piece:
     )
     if geometry.self_overlapping(shape, strides, itemsize):
         raise CheckpointError(f"elements of the slice {geometry.describe(box)} share their bytes")
-    offset, size = view.offset * itemsize, geometry.span(shape, strides, itemsize)
-    if offset + size > extent.size:
-        raise CheckpointError(f"the slice {geometry.describe(box)} reaches past its storage")
-    return Piece(box, extent, offset, size, strides=None if strides == usual else strides)
+    size = geometry.span(shape, strides, itemsize)
+    return view.offset * itemsize, size, None if strides == usual else strides
 
 
 def _as_bytes(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:

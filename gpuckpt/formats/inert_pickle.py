@@ -6,6 +6,7 @@ of protocols 2 to 5 that build data are allowed, and an object is a record of ho
 """
 
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
@@ -31,8 +32,9 @@ class Made:
     def extend(self, items: list[Any]) -> None:
         self.items += items
 
-    def pairs(self) -> list[tuple[Any, Any]]:
-        return list(zip(self.items[::2], self.items[1::2]))
+    def pairs(self) -> Iterator[tuple[Any, Any]]:
+        items = iter(self.items)
+        return zip(items, items)
 
     def attributes(self) -> dict[str, Any]:
         """Return an object's attributes, whether it keeps them in a dict or in slots."""
@@ -41,7 +43,9 @@ class Made:
             if type(part) is Made:
                 if len(part.items) > 200:
                     raise ValueError("an object has too many attributes")
-                found.update({key: value for key, value in part.pairs() if type(key) is str})
+                for key, value in part.pairs():
+                    if type(key) is str:
+                        found[key] = value
         return found
 
 
@@ -50,8 +54,8 @@ _TEXT = {0x8C: 1, 0x58: 4, 0x8D: 8}
 _BYTES = {0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x55: 1, 0x54: 4}
 _LONG = {0x8A: 1, 0x8B: 4}
 _INTEGER = {0x4B: 1, 0x4D: 2, 0x4A: 4}
-_GET, _PUT, _IGNORED = {0x68: 1, 0x6A: 4}, {0x71: 1, 0x72: 4}, {0x80: 1, 0x95: 8}
-_WIDTHS = _TEXT | _BYTES | _LONG | _INTEGER | _GET | _PUT | _IGNORED | {0x47: 8}
+_PUT, _IGNORED = {0x71: 1, 0x72: 4}, {0x80: 1, 0x95: 8}
+_WIDTHS = _TEXT | _BYTES | _LONG | _INTEGER | _PUT | _IGNORED | {0x6A: 4, 0x47: 8}
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
 
@@ -72,10 +76,13 @@ def _run(data: bytes) -> Any:
         at += 1
         if code == 0x94:  # MEMOIZE
             memo[len(memo)] = stack[-1]
+        elif code == 0x68:  # BINGET; these two are half of DCP's metadata
+            stack.append(memo[data[at]])
+            at += 1
         elif width := _WIDTHS.get(code):
             number = data[at] if width == 1 else int.from_bytes(data[at : at + width], "little")
             at += width
-            if code in _GET:
+            if code == 0x6A:  # LONG_BINGET
                 stack.append(memo[number])
             elif code in _INTEGER:
                 stack.append(number - (number >> 31 << 32))
@@ -92,7 +99,7 @@ def _run(data: bytes) -> Any:
         elif 0x85 <= code <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
             stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
         elif code in (0x52, 0x81):  # REDUCE, NEWOBJ
-            stack[-2:] = [Made(stack[-2], stack[-1])]
+            stack[-1] = Made(stack.pop(-2), stack[-1])
         elif code == 0x28:  # MARK
             marked.append(stack)
             stack = []

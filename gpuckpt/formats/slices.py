@@ -98,10 +98,19 @@ def slice_of(box: Box, shape: Shape) -> Slice:
 
 
 def slice_key(name: bytes, stored: Slice) -> bytes:
+    return _key_head(name) + _key_tail(stored)
+
+
+@lru_cache(maxsize=16)
+def _key_head(name: bytes) -> bytes:
     escaped = b"\xff\x00".join(run.replace(b"\x00", b"\x00\xff") for run in name.split(b"\xff"))
+    return b"\x00" + escaped + b"\x00\x01"
+
+
+@lru_cache(maxsize=4096)
+def _key_tail(stored: Slice) -> bytes:
     rank = bytes([1, len(stored)]) if stored else b"\x00"
-    extents = b"".join(_signed(start) + _signed(length) for start, length in stored)
-    return b"\x00" + escaped + b"\x00\x01" + rank + extents
+    return rank + b"".join(_signed(start) + _signed(length) for start, length in stored)
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ The directory is read here because `zipfile` takes longer than a slice of a mega
 
 import struct
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .. import dtypes
 from ..catalog import Extent
@@ -45,10 +45,7 @@ class View(NamedTuple):
     strides: Shape
 
 
-class _Member(NamedTuple):
-    header: int
-    size: int
-    crc: int
+_Member: TypeAlias = tuple[int, int, int]  # the offset of its header, its size and its checksum
 
 
 def torch_type(name: inert_pickle.Name) -> DType:
@@ -65,16 +62,16 @@ def find_tensor(file: File, offset: int, size: int) -> tuple[Extent, View]:
         members = _directory(archive)
         pickled = members[b"data.pkl"]
         # An archive that was saved without checksums has zeros in their places.
-        checked = pickled.crc != 0
+        checked = pickled[2] != 0
         view = _view(_read(archive, pickled, checked))
         if b"byteorder" in members and _read(archive, members[b"byteorder"], checked) != b"little":
             raise CheckpointError("it was saved on a big-endian machine, which is not supported")
-        storage = members[b"data/" + view.key]
+        _, length, crc = storage = members[b"data/" + view.key]
         start = offset + _start(archive, storage)
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         cause = f"the archive at byte {offset:,} is damaged or comes from another save ({error})"
         raise file.error(cause) from None
-    return Extent(file, start, storage.size, storage.crc if checked else None, crc=CRC32), view
+    return Extent(file, start, length, crc if checked else None, crc=CRC32), view
 
 
 def check_members(data: bytes) -> None:
@@ -83,8 +80,8 @@ def check_members(data: bytes) -> None:
         return
     try:
         for member in _directory(data).values():
-            start = _start(data, member)
-            if member.crc and CRC32.update(data[start : start + member.size], 0) != member.crc:
+            start, (_, size, crc) = _start(data, member), member
+            if crc and CRC32.update(data[start : start + size], 0) != crc:
                 raise ValueError("checksum mismatch")
     except (ValueError, struct.error) as error:
         raise CheckpointError(f"its archive is damaged ({error})") from None
@@ -99,32 +96,34 @@ def _directory(archive: Bytes) -> dict[bytes, _Member]:
     if end64.startswith(b"PK\6\6"):
         _, size, at = _END64.unpack(end64)
     directory, at, members = archive[at : at + min(size, _MAX_RECORD)], 0, {}
+    unpack = _MEMBER.unpack_from
     while at < len(directory):
-        mark, method, crc, packed, size, *lengths, header = _MEMBER.unpack_from(directory, at)
+        mark, method, crc, packed, size, named, extras, comment, header = unpack(directory, at)
         name = at + _MEMBER.size
+        at = name + named + extras + comment
         if mark != b"PK\1\2" or method:
             raise ValueError("a member is compressed or malformed")
         if _IN_EXTRA in (size, packed, header):
-            extra = directory[name + lengths[0] + 4 : name + lengths[0] + lengths[1]]
+            extra = directory[name + named + 4 : name + named + extras]
             wide = (int.from_bytes(extra[i : i + 8], "little") for i in (0, 8, 16))
             size, _, header = [next(wide) if n == _IN_EXTRA else n for n in (size, packed, header)]
-        members[directory[name : name + lengths[0]].partition(b"/")[2]] = _Member(header, size, crc)
-        at = name + sum(lengths)
+        members[directory[name : name + named].partition(b"/")[2]] = header, size, crc
     return members
 
 
 def _start(archive: Bytes, member: _Member) -> int:
-    mark, name, extra = _LOCAL.unpack(archive[member.header : member.header + _LOCAL.size])
-    start: int = member.header + _LOCAL.size + name + extra
-    if mark != b"PK\3\4" or start + member.size > len(archive):
+    header, size, _ = member
+    mark, name, extra = _LOCAL.unpack(archive[header : header + _LOCAL.size])
+    start: int = header + _LOCAL.size + name + extra
+    if mark != b"PK\3\4" or start + size > len(archive):
         raise ValueError("a member lies outside it")
     return start
 
 
 def _read(archive: Bytes, member: _Member, checked: bool) -> bytes:
-    start = _start(archive, member)
-    data = archive[start : start + min(member.size, _MAX_RECORD)]
-    if checked and CRC32.update(data, 0) != member.crc:
+    start, (_, size, crc) = _start(archive, member), member
+    data = archive[start : start + min(size, _MAX_RECORD)]
+    if checked and CRC32.update(data, 0) != crc:
         raise ValueError("checksum mismatch in its description")
     return data
 

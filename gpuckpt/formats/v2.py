@@ -39,6 +39,7 @@ from .strings import joined_strings, variants, write_strings
 from .table import MAX_METADATA, Table, write_table
 
 _Stored = tuple[int, int, int, int]  # shard, offset, size, masked checksum
+_Described = tuple[geometry.Shape, dtypes.DType, tuple[Box, ...]]
 # Of an entry without slices: dtype, shape, shard, offset, size and checksum.
 _PLAIN_FIELDS = list(enumerate([wire.VARINT, wire.SIZED, *[wire.VARINT] * 3, wire.FIXED32], 1))
 
@@ -73,16 +74,23 @@ class V2Catalog(Catalog):
             if key[0] or not is_slice(key)
         }
         self._stored: dict[str, _Stored | list[slices.Slice]] = {}
+        # A model's layers are cut alike, and so have the same entries.
+        self._sliced: dict[bytes, tuple[list[slices.Slice], _Described]] = {}
         self.names = self._rows.keys()
 
     def entry(self, name: str) -> Entry:
-        proto = wire.parse(pb.BundleEntryProto, self._values[self._rows[name]])
-        shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
-        if proto.slices:
-            self._stored[name] = stored = [slices.parse_slice(s) for s in proto.slices]
-            return Entry(name, shape, dtype, tuple(slices.box_of(s, shape) for s in stored))
-        self._stored[name] = proto.shard_id, proto.offset, proto.size, proto.crc32c
-        return Entry(name, shape, dtype, (geometry.whole(shape),))
+        value = self._values[self._rows[name]]
+        if not (parsed := self._sliced.get(value)):
+            proto = wire.parse(pb.BundleEntryProto, value)
+            shape, dtype = slices.parse_shape(proto.shape), dtypes.from_enum(proto.dtype)
+            if not proto.slices:
+                self._stored[name] = proto.shard_id, proto.offset, proto.size, proto.crc32c
+                return Entry(name, shape, dtype, (geometry.whole(shape),))
+            stored = [slices.parse_slice(s) for s in proto.slices]
+            boxes = tuple(slices.box_of(s, shape) for s in stored)
+            parsed = self._sliced[value] = stored, (shape, dtype, boxes)
+        self._stored[name] = parsed[0]
+        return Entry(name, *parsed[1])
 
     def locate(self, entry: Entry, index: int) -> Piece:
         stored, box = self._stored[entry.name], entry.boxes[index]
