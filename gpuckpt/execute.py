@@ -16,7 +16,7 @@ from .stream import Stream, checksum_error, raw_items
 Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
 
 _SMALLEST_CHUNK = 1 << 16
-_WORTH_A_THREAD = 1 << 20
+_WORTH_A_THREAD = 2 << 20
 _REMOTE_WORKERS = 12
 
 
@@ -38,7 +38,8 @@ def execute(
             workers, chunk = _REMOTE_WORKERS, max(chunk, files[0].request_bytes // backend.slots)
         count = max(1, min(workers, plan.size // _WORTH_A_THREAD))
         # Small loads get small buffers, since pinning memory is slow, and still use every lane.
-        share = 1 << (plan.size // count).bit_length()
+        # A few header bytes over a round size must not double the chunks.
+        share = 1 << (plan.size // count * 63 // 64).bit_length()
         limit = min(chunk, max(share, _SMALLEST_CHUNK))
         report = progress and functools.partial(_report, progress, done, plan.size, total)
         with backend.lanes(count, limit) as lanes:
