@@ -1,5 +1,6 @@
 """The public way to read: `open`, `load` and `Checkpoint`."""
 
+import itertools
 import math
 import os
 import re
@@ -50,6 +51,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog  # for the package's own layers; not part of the interface
         self._closed = False
+        self._reads = itertools.count()
         self.path = catalog.path
         self.format = catalog.format
 
@@ -116,7 +118,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._check_open()
         cast = cast_target(dtype)
         as_stored = region is None and out is None and cast is None and not progress
-        if as_stored and backends.choose(device) is HOST:
+        # The shortcut first describes every tensor, which a single read does not repay.
+        if as_stored and next(self._reads) and backends.choose(device) is HOST:
             array = shortcut.read(self.catalog, name, verify)
             if array is not None:
                 return array

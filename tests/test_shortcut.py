@@ -49,7 +49,10 @@ def test_damage_among_small_tensors_is_named(tmp_path, device, dtype):
             with pytest.raises(CheckpointError, match="checksum mismatch") as caught:
                 call()
             assert [problem.tensor for problem in caught.value.problems] == ["t401"]
-        assert ckpt.read("t403", device="cpu").tolist() == [403] * 5
+        for number in (399, 403, 400):
+            assert ckpt.read(f"t{number}", device="cpu").tolist() == [number] * 5
+        with pytest.raises(CheckpointError, match="tensor 't401': checksum mismatch"):
+            ckpt.read("t401", device="cpu")
 
 
 def test_columns_agree_with_protobuf():

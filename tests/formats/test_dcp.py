@@ -189,7 +189,7 @@ def test_a_pickle_runs_nothing_and_unknown_classes_are_inert(tmp_path, protocol)
 
 def test_pickles_that_would_harm_pythons_unpickler():
     assert inert_pickle.loads(b"Nr\xff\xff\xff\x7f.") is None  # a memo of 32 GiB
-    assert inert_pickle.loads(b"}N" + b"\x85" * 500_000 + b"Ns.").pairs()[0][1] is None
+    assert inert_pickle.loads(b"}N" + b"\x85" * 500_000 + b"Ns.").items[1] is None
     for stored in (b"\x8e" + b"\xff" * 8, b"ios\nsystem\n.", b""):
         with pytest.raises(CheckpointError, match="a pickle is damaged"):
             inert_pickle.loads(stored)

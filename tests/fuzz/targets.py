@@ -24,7 +24,7 @@ from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
 from gpuckpt.pb.graph_pb2 import GraphDef
 from gpuckpt.tf import make_tensor_proto
 from tests import handmade
-from tests.support import FIXTURES, values
+from tests.support import FIXTURES, assert_same, values
 
 SEPARATOR = b"<|>"
 KINDS = ["float32", "float16", "int64", "bool", "string", "complex64"]
@@ -53,6 +53,13 @@ def _read_everything(path):
                 with contextlib.suppress(CheckpointError):
                     array = ckpt.read(info.name, region, device="cpu", verify=False)
                     assert region or array.shape == info.shape
+            with contextlib.suppress(CheckpointError):
+                (loaded,) = ckpt.load([info.name], "cpu", verify=False).values()
+                # What takes the shortcut must also pass the planner, with the same result.
+                try:
+                    assert_same(loaded, ckpt.read(info.name, ..., device="cpu", verify=False))
+                except CheckpointError as error:
+                    raise AssertionError("only the planner refuses it") from error
 
 
 def _table(mode, blocks):
