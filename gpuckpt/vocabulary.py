@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .catalog import encode_name
+from .catalog import decode_name, encode_name
 from .dtypes import HostArray
 from .errors import CheckpointError, suggest
 
@@ -52,9 +52,22 @@ class Vocabulary:
         """The new row of each old token (-1 if it is gone), and the count of new rows."""
         old, new = _tokens(self.old, self.old_size), _tokens(self.new, self.new_size)
         rows = np.fromiter((new.get(token, -1) for token in old), np.int64, len(old))
+        if isinstance(self.old, str | os.PathLike) or isinstance(self.new, str | os.PathLike):
+            _check_spacing(old.keys() - new.keys(), new.keys() - old.keys())
         if not (rows >= 0).any():
             raise CheckpointError("the old and the new vocabulary share no token")
         return rows, len(new) + self.oov_buckets
+
+
+def _check_spacing(gone: set[bytes], added: set[bytes]) -> None:
+    """Refuse a token that an editor may have padded, as it would silently lose its row."""
+    stems = {token.rstrip(b" \t"): token for token in gone}
+    for token in added:
+        if (stem := token.rstrip(b" \t")) and stem in stems:
+            raise CheckpointError(
+                f"the old token '{decode_name(stems[stem])}' and the new '{decode_name(token)}' "
+                "differ only in trailing spaces; remove those, or give both vocabularies as lists"
+            )
 
 
 def _tokens(source: str | os.PathLike[str] | Sequence[str], size: int | None) -> dict[bytes, int]:
@@ -63,13 +76,14 @@ def _tokens(source: str | os.PathLike[str] | Sequence[str], size: int | None) ->
         path = os.path.expanduser(source)
         try:
             with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-                # Only a line feed ends a line: tokens may be any other control character.
-                lines = file.read().replace("\r\n", "\n").rstrip("\n").split("\n")
+                text = file.read().replace("\r\n", "\n")
         except OSError as error:
             raise CheckpointError(f"cannot read the vocabulary: {error.strerror}", path) from None
-        if lines[0].startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
             raise CheckpointError("the vocabulary is UTF-16; save it as UTF-8", path)
-        source = lines
+        # Only one character ends a line: tokens may be any other control character.
+        end = "\n" if "\n" in text else "\r"
+        source = text.rstrip(end).split(end)
     if size is not None and size > len(source):
         raise CheckpointError(f"the vocabulary has {len(source):,} tokens, not {size:,}", path)
     rows: dict[bytes, int] = {}

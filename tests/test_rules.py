@@ -49,6 +49,10 @@ def test_files_as_people_save_them(restore, style):
     assert restore(SAVED_AS[style]) == {"w": [3, -1, 1], "k": [2, 6, 3, 7]}
 
 
+def test_a_vocabulary_whose_lines_end_in_carriage_returns(restore):
+    assert restore(new=" \rnew\ré\r")["w"] == [3, -1, 1]
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -69,6 +73,7 @@ def test_files_as_people_save_them(restore, style):
         ({"rules": RULES.replace("old.txt", "gone.txt")}, r"gone\.txt: .*No such file"),
         ({"rules": RULES.encode("utf-16")}, "UTF-8"),
         ({"old": "a\n".encode("utf-16")}, r"old\.txt: .*UTF-16"),
+        ({"new": " \nnew\né \n"}, "'é' and the new 'é ' differ only in trailing spaces"),
         ({"new": "a\né\na\n"}, r"new\.txt: .*the token 'a' is on lines 1 and 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
