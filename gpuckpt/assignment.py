@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from .plan import Request, Selection, select
 from .report import Report
 from .route import Route, make_route
 from .rules import Matcher, Rule
-from .training_state import is_bookkeeping, is_optimizer_state
+from .training_state import is_bookkeeping
 
 _COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
 _HINTED = 20  # problems of a kind that get near names, which are slow to find
@@ -86,11 +86,30 @@ class Assignment:
             if self._failed.isdisjoint(group):
                 self._settle(group, by_name)
         self._explain(strays)
+        self._lapses += self.lacking(set(self.report.resized))
         self.written = dict.fromkeys([*self.feeds, *self.fills])
         if problems := self._problems + (
-            self._lapses + self._matcher.idle(names) if strict else []
+            self._lapses + self._matcher.idle(names, checkpoint.suggest) if strict else []
         ):
             raise CheckpointError.of(problems, checkpoint.path)
+
+    def lacking(self, names: Collection[str]) -> list[CheckpointError]:
+        """Find those of `names` that lack a part which targets fused by the same rules have."""
+        fused = {
+            name: rules
+            for name, feeds in self.feeds.items()
+            if name not in self.fills
+            and (rules := frozenset(f.route.rule for f in feeds if f.route.rule.into is not None))
+        }
+        kinds = set(fused.values())
+        absent = {
+            own: next((min(k - own, key=str) for k in kinds if own < k), None) for own in kinds
+        }
+        return [
+            MismatchError(f"'{name}' lacks the part that {rule} gives to others like it")
+            for name, own in fused.items()
+            if name in names and (rule := absent[own])
+        ]
 
     def _send(
         self, name: str, by_name: dict[str, list[Feed]], skip: Callable[[str], bool]
@@ -103,7 +122,7 @@ class Assignment:
         matches = self._matcher.for_source(name)
         if matches[0][0].drop or (
             self.targets.keys().isdisjoint([target for _, target in matches])
-            and (is_bookkeeping(name) or is_optimizer_state(name, catalog.names))
+            and (is_bookkeeping(name) or self.checkpoint.is_optimizer_state(name))
         ):
             self.report.dropped.append(name)
             return
@@ -198,6 +217,8 @@ class Assignment:
             execute(targets.plans(requests, verify=False))
             bits = object if target.dtype.hasobject else np.uint8
             if not np.array_equal(a.reshape(-1).view(bits), b.reshape(-1).view(bits)):
+                # If damage is why they differ, that is the error to give.
+                execute(targets.plans([(f.selection, None) for f in first + second], verify=True))
                 return False
         return True
 
@@ -216,9 +237,12 @@ class Assignment:
 def _clash(feeds: Sequence[Feed]) -> str:
     """Name two sources that write the same element, if there are any."""
     for (a, first), (b, second) in itertools.combinations(feeds, 2):
-        if geometry.intersect(a.place, b.place) is None:
+        if (shared := geometry.intersect(a.place, b.place)) is None:
             continue
-        by_rows = a.rows is not None and b.rows is not None and a.axis == b.axis
-        if not by_rows or np.intersect1d(a.rows, b.rows).max(initial=-1) >= 0:  # type: ignore[arg-type]
+        taken = [(route.axis, route.rows) for route in (a, b) if route.rows is not None]
+        common: dict[int, HostArray] = {}
+        for axis, rows in taken:
+            common[axis] = np.intersect1d(rows, common.get(axis, np.arange(*shared[axis])))
+        if all(rows.size for rows in common.values()):
             return f"'{first.entry.name}' and '{second.entry.name}'"
     return ""

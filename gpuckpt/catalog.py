@@ -74,6 +74,10 @@ class Variable(NamedTuple):
     aliases: tuple[str, ...] = ()
     is_slot: bool = False
     node: int | None = None  # its number in the object graph
+    of_optimizer: bool = False  # a slot, a counter or a setting
+
+
+KIND, FILE, OFFSET, SIZE, CHECKSUM = range(5)
 
 
 class Plains(NamedTuple):

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
@@ -12,17 +11,23 @@ import numpy.typing as npt
 
 from . import backends, formats, geometry, regions, shortcut, targets
 from .backends.host import HOST
-from .catalog import Catalog, Entry, attempt_each
+from .catalog import SIZE, Catalog, Entry, attempt_each
 from .dtypes import Array, NumpyDType, after_cast, cast_target
-from .errors import CheckpointError, MismatchError, UnknownTensorError, releases_on_error, suggest
+from .errors import (
+    CheckpointError,
+    MismatchError,
+    UnknownTensorError,
+    listed,
+    releases_on_error,
+    suggest,
+)
 from .execute import Progress, execute
 from .plan import Selection, select
-from .store import LOCAL
-from .training_state import is_slot
+from .store import store_of
+from .training_state import is_optimizer_state, is_slot
 
 Path: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +68,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def __getitem__(self, name: str) -> TensorInfo:
         _, shape, dtype, boxes = self.entry(name)
         slices = tuple(map(geometry.as_slices, boxes))
-        own_name, aliases, slot, _ = self.catalog.variable(name)
+        own_name, aliases, slot, _, _ = self.catalog.variable(name)
         slot = slot or is_slot(name, self.catalog.names)
         about = own_name, aliases, slot, self.catalog.is_inferred(name)
         return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, *about)
@@ -156,7 +161,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         arrays = targets.allocate(backend, specs + [slab.result for slab in slabs])
         small, failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify)
         requests = [*zip(selections, arrays), *((self.select(n), small[n]) for n in failed)]
-        execute(targets.plans(requests, verify), progress)
+        done = sum(int(slab.table[:, SIZE].sum()) for slab in slabs)
+        execute(targets.plans(requests, verify), progress, done=done)
         results |= small
         results.update(zip(others, arrays))
         return results
@@ -167,9 +173,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         Raises one CheckpointError whose `problems` lists all the damage.
         """
         self._check_open()
-        selections, problems = self._each(self.select, shortcut.unverified(self.catalog))
+        names, done = shortcut.unverified(self.catalog)
+        selections, problems = self._each(self.select, names)
         requests = [(selection, None) for selection in selections]
-        execute(targets.plans(requests, verify=True), progress, problems)
+        execute(targets.plans(requests, verify=True), progress, problems, done)
         if problems:
             problems.sort(key=lambda problem: problem.tensor or "")
             raise CheckpointError.of(problems, self.path)
@@ -184,10 +191,24 @@ class Checkpoint(Mapping[str, TensorInfo]):
         results, problems = attempt_each(self.catalog.store, function, names)
         return results, [*self.catalog.damage, *problems]
 
-    # The next three methods serve the package's own layers, and are not part of the interface.
+    # The next five methods serve the package's own layers, and are not part of the interface.
 
     def chosen(self, names: Iterable[str] | None) -> Iterable[str]:
         return [names] if isinstance(names, str) else self if names is None else names
+
+    def is_optimizer_state(self, name: str) -> bool:
+        catalog = self.catalog
+        return is_optimizer_state(name, catalog.names) or catalog.variable(name).of_optimizer
+
+    def suggest(self, name: str) -> str:
+        """Offer the stored names that `name` may have meant, also as a variable's name or path."""
+        stem, meant = name.removesuffix(":0"), []
+        for stored in self.catalog.names:
+            variable = self.catalog.variable(stored)
+            meant += [stored] if stem == variable.name or stem in variable.aliases else []
+        if meant:
+            return f"; that variable is stored as {listed(meant)}"
+        return suggest(name, self.catalog.names)
 
     def select(self, name: str) -> Selection:
         return select(self.catalog, self.entry(name))
@@ -197,7 +218,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         if name not in catalog.names:
             if not isinstance(name, str):
                 raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-            hint = suggest(name, catalog.names)
+            hint = self.suggest(name)
             if catalog.damage:
                 hint += f"; it may be in {catalog.damage[0]}"
             raise UnknownTensorError(f"not in the checkpoint{hint}", self.path, name)
@@ -242,12 +263,7 @@ def open(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Che
     `path` is the checkpoint's prefix, any of its files, or its folder. For a URL,
     `storage_options` go to fsspec.
     """
-    store, path = LOCAL, os.fsdecode(path)
-    if _URL.match(path):
-        from .remote import connect
-
-        store, path = connect(path, storage_options or {})
-    return Checkpoint(formats.open_catalog(store, path))
+    return Checkpoint(formats.open_catalog(*store_of(os.fsdecode(path), storage_options)))
 
 
 @releases_on_error

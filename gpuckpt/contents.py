@@ -41,6 +41,9 @@ class Contents:
             name: Target(shape, dtype.numpy, name, True) for name, (shape, dtype) in kinds.items()
         }
         self._assignment = Assignment(checkpoint, wanted, rules, True, skip, whole)
+        # A fused tensor takes its shape from its parts, so without the last it would look whole.
+        if problems := self._assignment.lacking(kinds):
+            raise CheckpointError.of(problems, checkpoint.path)
         self.report = self._assignment.report
         self.sources = {
             name: Source(name, shape, dtype, partial(self._fetch, name))

@@ -48,14 +48,19 @@ def convert(
     with checkpoint.open(source, storage_options=storage_options) as ckpt:
         writer.protect([ckpt.path, *(file.path for file in ckpt.catalog.files)])
         check_patterns(list(ckpt), ckpt.path, include, exclude)
-        skip = name_filter(ckpt.catalog.names, include, exclude, drop_optimizer)
+        skip = name_filter(include, exclude, ckpt.is_optimizer_state if drop_optimizer else None)
         contents = Contents(ckpt, as_rules(rules), skip, cast_target(dtype), verify)
         report = contents.report
         for name, tensor in contents.sources.items():
             if reason := writer.refusal(tensor):
+                if name in report.cast:
+                    raise ValueError(f"tensor {name!r}: {reason}; choose another dtype or format")
                 report.skipped[name] = reason
                 report.restored.pop(name, None)
-                report.cast.pop(name, None)
+                report.bytes = max(0, report.bytes - tensor.nbytes)
+        inferred = ckpt.catalog.is_inferred
+        report.inferred = [name for name, own in report.restored.items() if any(map(inferred, own))]
+        report.destination = str(writer)
         kept = [tensor for name, tensor in contents.sources.items() if name not in report.skipped]
         writer.write(kept, partitions or {}, progress, dry_run)
     return report.finished(start, dry_run)

@@ -101,7 +101,8 @@ def suggest(name: str, names: Collection[str]) -> str:
     """Return a clause that offers the names that `name` may have meant, or nothing."""
     # Graphs call a variable `w:0`, and its partitions `w/part_3`; checkpoints store `w`.
     stem = re.sub(r"(/part_\d+)?(:\d+)?$", "", name)
-    near = [n for n in (stem, stem + "/.ATTRIBUTES/VARIABLE_VALUE") if n in names]
+    value = "/.ATTRIBUTES/VARIABLE_VALUE"
+    near = [n for n in dict.fromkeys([stem.removesuffix(value), stem + value]) if n in names]
     if not near:
         # difflib is slow, so it sees only the names that share the most words with this one.
         words = set(re.findall(r"[^\W_]+", name))

@@ -24,14 +24,14 @@ def execute(
     work: Sequence[tuple[Backend, Plan]],
     progress: Progress | None = None,
     damage: list[CheckpointError] | None = None,
+    done: int = 0,
 ) -> None:
     """Run each plan on its backend. No thread or stream is still working when this ends.
 
     Faults in the files are raised, or added to `damage` if that is given. `progress` is called
-    on the calling thread.
+    on the calling thread, and counts on from the bytes that are `done` already.
     """
-    total = sum(plan.size for _, plan in work)
-    done = 0
+    total = done + sum(plan.size for _, plan in work)
     for backend, plan in work:
         files, workers, chunk = plan.files, backend.workers, backend.chunk_bytes
         if files and files[0].remote:  # threads that wait for a server need no core of their own

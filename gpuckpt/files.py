@@ -16,7 +16,8 @@ LFS_POINTER = b"version https://git-lfs"
 _IMPOSTORS = (
     ((LFS_POINTER,), "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     ((b"<!doctype", b"<html", b"<?xml"), "a web page; download it again from the raw link"),
-    ((b"pk\x03\x04",), "a zip archive (torch.save and .keras files are); unpack or convert it"),
+    ((b"pk\x03\x04",), "a zip archive (torch.save and .keras files are not supported); unpack it"),
+    ((b"node {",), "a graph in text form, which gpuckpt does not read"),
     ((b"\x1f\x8b\x08", b"\xfd7zxz", b"bzh9", b"\x28\xb5\x2f\xfd"), "compressed; unpack it first"),
     ((b"\x89hdf",), "an HDF5 file, which gpuckpt does not read"),
     ((b"\x80\x02\x8a\x0a",), "a torch.save file, which gpuckpt does not read"),

@@ -1,25 +1,24 @@
 """Chooses tensors by name."""
 
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 from .errors import MismatchError, suggest
-from .training_state import is_optimizer_state
 
 Patterns = str | Sequence[str] | None
 
 
 def name_filter(
-    names: Container[str], include: Patterns, exclude: Patterns, drop_optimizer: bool
+    include: Patterns, exclude: Patterns, dropped: Callable[[str], bool] | None
 ) -> Callable[[str], bool]:
     """Return a test for the names to leave out. Patterns match whole names, as in rules."""
     wanted, unwanted = _compile(include), _compile(exclude)
-    if not (wanted or unwanted or drop_optimizer):
+    if not (wanted or unwanted or dropped):
         return lambda name: False
     return lambda name: (
         (bool(wanted) and not any(pattern.fullmatch(name) for pattern in wanted))
         or any(pattern.fullmatch(name) for pattern in unwanted)
-        or (drop_optimizer and is_optimizer_state(name, names))
+        or (dropped is not None and dropped(name))
     )
 
 

@@ -104,13 +104,18 @@ def blocks(box: Box, itemsize: int, limit: int) -> Iterable[Box]:
     return split(box, row_major(shape, itemsize), itemsize, limit)
 
 
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """Return the order of axes that undoes `order`."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def split_stored(box: Box, strides: Shape, itemsize: int, limit: int, gap: float) -> Iterator[Box]:
     """Like `split`, for an array whose axes may be stored in any order."""
     order = sorted(range(len(box)), key=lambda axis: -strides[axis])
     if order == sorted(order):
         return split(box, strides, itemsize, limit, gap)
     moved = tuple(box[axis] for axis in order), tuple(strides[axis] for axis in order)
-    back = [order.index(axis) for axis in range(len(box))]
+    back = inverse(order)
     return (tuple(part[i] for i in back) for part in split(*moved, itemsize, limit, gap))
 
 

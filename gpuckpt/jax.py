@@ -3,7 +3,9 @@
 JAX arrays must not be written, so results are filled as numpy or CuPy arrays and handed over.
 """
 
+import contextlib
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,13 +17,13 @@ from . import backends, checkpoint, geometry, restoring, targets
 from .assignment import Target
 from .backends.base import Backend
 from .backends.host import HOST
-from .checkpoint import Path
+from .checkpoint import Checkpoint, Path
 from .dtypes import Array, HostArray, after_cast, cast_target
-from .errors import DeviceError, MismatchError, releases_on_error
+from .errors import CheckpointError, DeviceError, MismatchError, releases_on_error
 from .execute import Progress
 from .geometry import Box
 from .restoring import Window
-from .rules import Rules
+from .rules import Matcher, Rule, Rules, as_rules
 
 __all__ = ["load", "restore"]
 
@@ -91,13 +93,11 @@ def restore(
     leaves = dict(zip(names, (leaf for _, leaf in flat)))
     if len(leaves) < len(names):
         raise ValueError("two leaves of the tree have the same name")
-    wanted = {
-        name: Target(leaf.shape, np.dtype(leaf.dtype), name, isinstance(leaf, jax.ShapeDtypeStruct))
-        for name, leaf in leaves.items()
-        if isinstance(getattr(leaf, "dtype", None), np.dtype)
-    }
+    wanted = {name: target for name, leaf in leaves.items() if (target := _target(name, leaf))}
     default = jax.sharding.SingleDeviceSharding(_device(device))
     with checkpoint.open(path, storage_options=storage_options) as ckpt:
+        rules = as_rules(rules)
+        wanted |= _widened(ckpt, wanted, rules)
         assignment = restoring.assign(ckpt, wanted, rules, strict, drop_optimizer)
         if dry_run:
             return assignment.report.finished(start, dry_run)
@@ -117,15 +117,42 @@ def restore(
     shards: dict[str, list[jax.Array]] = {}
     for name, _, devices in shares:
         first = _hand_over(windows.pop(0).array, devices[0], name)
-        shards.setdefault(name, []).extend(
-            [first, *(jax.device_put(first, d) for d in devices[1:])]
-        )
+        for place in devices:
+            home = jax.sharding.SingleDeviceSharding(place, memory_kind=shardings[name].memory_kind)
+            part = first if first.sharding == home else jax.device_put(first, home)
+            shards.setdefault(name, []).append(part)
     for name, parts in shards.items():
         shape = wanted[name].shape
         leaves[name] = jax.make_array_from_single_device_arrays(shape, shardings[name], parts)
     result = jax.tree_util.tree_unflatten(structure, leaves.values())
     report = assignment.report.finished(start, dry_run)
     return (result, report) if return_report else result
+
+
+def _target(name: str, leaf: Any) -> Target | None:
+    """Describe a leaf, unless it is something other than numbers, which is passed through."""
+    abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    if isinstance(getattr(leaf, "dtype", None), np.dtype):
+        return Target(leaf.shape, np.dtype(leaf.dtype), name, abstract)
+    if isinstance(leaf, int | float | complex):
+        return Target((), np.dtype(jax.numpy.result_type(leaf)), name, optional=True)
+    if abstract:
+        raise TypeError(f"{name!r} has no values, and no checkpoint holds its type, {leaf.dtype}")
+    return None
+
+
+def _widened(ckpt: Checkpoint, wanted: dict[str, Target], rules: list[Rule]) -> dict[str, Target]:
+    """Give their stored type to the leaves that JAX has narrowed, so as to narrow them again."""
+    found: dict[str, Target] = {}
+    narrow = {n for n, t in wanted.items() if t.dtype.kind in "iuc"}
+    matcher = Matcher(rules)
+    for source in ckpt.catalog.names if narrow else ():
+        for name in narrow.intersection(target for _, target in matcher.for_source(source)):
+            with contextlib.suppress(CheckpointError):  # the assignment reports it
+                stored = ckpt.entry(source).dtype.numpy
+                if stored.kind in "iuc" and _narrowed(stored) == wanted[name].dtype:
+                    found[name] = wanted[name]._replace(dtype=stored)
+    return found
 
 
 def _device(device: Any) -> Any:
@@ -153,7 +180,11 @@ def _backend(device: Any, dtype: np.dtype[Any]) -> Backend:
     # DLPack carries neither these types nor a way to reinterpret a byte as one of them.
     if dtype.isbuiltin != 1 and not dtype.name.startswith(("bfloat", "float8")):
         return HOST
-    return backends.choose(f"cuda:{device.local_hardware_id}")
+    try:
+        return backends.choose(f"cuda:{device.local_hardware_id}")
+    except DeviceError as error:
+        warnings.warn(f"gpuckpt is loading through host memory: {error}", stacklevel=1)
+        return HOST
 
 
 def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:

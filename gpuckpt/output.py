@@ -53,8 +53,11 @@ class Output:
     def replaced(self) -> list[str]:
         """Return the files that would be replaced, or raise if that is not allowed."""
         old = self._existing()
+        for path in filter(os.path.isdir, old):
+            raise CheckpointError("a folder is in the way", path)
         if old and not self._overwrite:
-            raise CheckpointError("it already exists; allow overwriting to replace it", old[0])
+            cause = "it already exists; to replace it, give overwrite=True or --overwrite"
+            raise CheckpointError(cause, old[0])
         return old
 
     def _commit(self) -> None:

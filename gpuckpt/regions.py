@@ -146,12 +146,12 @@ def smallest_shape(region: Region, shape: Shape) -> Shape:
         axis = parsed.axis % max(len(shape), 1)
         return tuple(size * parsed.of if i == axis else size for i, size in enumerate(shape))
     if isinstance(parsed, _Extents):
-        return tuple(start + size for (start, _), size in zip(parsed.extents, shape))
+        return tuple(start + max(n, size) for (start, n), size in zip(parsed.extents, shape))
     indices = sum(item is not Ellipsis and not isinstance(item, slice) for item in parsed)
     sizes, least = iter(shape), []
     for item in _items(region, (1,) * (len(shape) + indices)):
         start, stop = (item.start or 0, item.stop or 0) if isinstance(item, slice) else (item, 0)
         if start < 0 or stop < 0:
             raise ValueError("a region cannot count from the end of a shape that is not known")
-        least.append(start + (next(sizes) if isinstance(item, slice) else 1))
+        least.append(max(stop, start + (next(sizes) if isinstance(item, slice) else 1)))
     return tuple(least)

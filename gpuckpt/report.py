@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Self
 
-from .errors import listed
+from .errors import listed, printable
 from .text import size_text, table
 
 
@@ -19,6 +19,8 @@ class Report:
     unused: list[str] = field(default_factory=list)  # sources without a target
     dropped: list[str] = field(default_factory=list)  # by a rule, or as training state
     skipped: dict[str, str] = field(default_factory=dict)  # by `convert`: name, reason
+    inferred: list[str] = field(default_factory=list)  # by `convert`: those of inferred shapes
+    destination: str = ""  # of `convert`, with its format
     bytes: int = 0  # of stored values that were used
     bytes_read: int = 0  # with the rest of what their checksums cover
     seconds: float = 0.0
@@ -37,6 +39,11 @@ class Report:
         for name, reason in self.skipped.items():
             reasons.setdefault(reason, []).append(name)
         rows += [("skipped", len(n), f"{listed(n, most=20)}: {why}") for why, n in reasons.items()]
+        if self.inferred:
+            rows.append(
+                ("inferred", len(self.inferred), "shapes; a lost last shard would not show")
+            )
+        where = f" for {printable(self.destination)}" if self.destination else ""
         when = "; dry run, nothing written" if self.dry_run else f" in {self.seconds:.3f} s"
         read = "" if self.dry_run else f", {size_text(self.bytes_read)} read"
-        return f"{table(rows, right=[1])}\n{size_text(self.bytes)} used{read}{when}"
+        return f"{table(rows, right=[1])}\n{size_text(self.bytes)} used{where}{read}{when}"

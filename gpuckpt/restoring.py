@@ -1,10 +1,10 @@
 """`restore`, and the steps of it that the framework adapters share."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import checkpoint, geometry, targets
+from . import aliasing, checkpoint, geometry, targets
 from .assignment import Assignment, Target
 from .checkpoint import Checkpoint, Path
 from .dtypes import Array
@@ -12,6 +12,7 @@ from .errors import CheckpointError, MismatchError, listed, printable, releases_
 from .execute import Progress, execute
 from .filters import name_filter
 from .geometry import Box
+from .nesting import flatten
 from .report import Report
 from .rules import Rules, as_rules
 from .sharing import SharedChecksums, Team
@@ -48,12 +49,10 @@ def restore(
     array has no source, a tensor has no destination, or a rule matches nothing.
     """
     start = time.perf_counter()
-    flat: dict[str, Array] = {}
-    for name, array in _flatten(arrays, ""):
-        if flat.setdefault(name, array) is not array:
-            raise ValueError(f"two arrays are called {name!r}")
+    flat = flatten(arrays, "/")
+    for name, array in flat.items():
         targets.check_writable(array, name)
-    wanted = {name: Target(a.shape, a.dtype, targets.identity(a)) for name, a in flat.items()}
+    wanted = {name: Target(a.shape, a.dtype, aliasing.identity(a)) for name, a in flat.items()}
     with checkpoint.open(path, storage_options=storage_options) as ckpt:
         assignment = assign(ckpt, wanted, rules, strict, drop_optimizer)
         windows = [
@@ -69,18 +68,8 @@ def restore(
 def assign(
     ckpt: Checkpoint, wanted: Mapping[str, Target], rules: Rules, strict: bool, drop_optimizer: bool
 ) -> Assignment:
-    skip = name_filter(ckpt.catalog.names, None, None, drop_optimizer)
+    skip = name_filter(None, None, ckpt.is_optimizer_state if drop_optimizer else None)
     return Assignment(ckpt, wanted, as_rules(rules), strict, skip)
-
-
-def _flatten(arrays: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Array]]:
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"expected a mapping from names to arrays, not {type(arrays).__name__}")
-    for name, value in arrays.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def check_apart(windows: Sequence[Window], path: str) -> None:
@@ -89,7 +78,7 @@ def check_apart(windows: Sequence[Window], path: str) -> None:
         MismatchError(
             f"'{windows[a].name}' and '{windows[b].name}' share memory, and both are written"
         )
-        for a, b in targets.overlapping([window.array for window in windows])
+        for a, b in aliasing.overlapping([window.array for window in windows])
     ]
     if problems:
         raise CheckpointError.of(problems, path)

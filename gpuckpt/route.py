@@ -63,7 +63,7 @@ class Route(NamedTuple):
         sizes = geometry.shape_of(self.region)
         moved = tuple(sizes[axis] for axis in self.order)
         groups = _groups(moved, self.shape)
-        back = _inverse(self.order)
+        back = geometry.inverse(self.order)
         for found, view in _unreshape(groups, moved, self.shape, box, out, ()):
             source = tuple(
                 (a + found[i][0], a + found[i][1]) for i, (a, _) in zip(back, self.region)
@@ -75,13 +75,11 @@ class Route(NamedTuple):
             yield source, view
 
 
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def moved_shape(source: Shape, rule: Rule) -> tuple[Box, tuple[int, ...], Shape]:
     """Apply `region` and `permute`. Returns the region, the order of its axes, and the shape."""
     region, shape = regions.resolve(rule.region, source)
+    if 0 in shape and 0 not in source:
+        raise ValueError(f"the region {rule.region} selects nothing of shape {list(source)}")
     kept = regions.kept_axes(rule.region, source)
     permute = range(len(shape)) if rule.permute is None else rule.permute
     if sorted(axis + len(shape) * (axis < 0) for axis in permute) != list(range(len(shape))):
@@ -118,7 +116,9 @@ def make_route(source: Shape, rule: Rule, target: Shape) -> Route:
         raise MismatchError(misfit(shape, room))
     shape, sizes = geometry.shape_of(place), geometry.shape_of(region)
     is_transpose = 0 not in shape and shape == tuple(sizes[axis] for axis in order)
-    return Route(rule, region, order, shape, place, _inverse(order) if is_transpose else None)
+    return Route(
+        rule, region, order, shape, place, geometry.inverse(order) if is_transpose else None
+    )
 
 
 def _remapping(route: Route, target: Shape) -> Route:

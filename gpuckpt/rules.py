@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -167,7 +167,7 @@ class Matcher:
             self._idle.pop(rule, None)
         return rule
 
-    def idle(self, names: Sequence[str]) -> list[CheckpointError]:
+    def idle(self, names: Sequence[str], near: Callable[[str], str]) -> list[CheckpointError]:
         """Return an error for each rule that has applied to nothing."""
         errors = []
         for rule in self._idle:
@@ -179,7 +179,7 @@ class Matcher:
             elif partly := next(filter(pattern.search, names), None):
                 hint = f"; it must match a whole name, and is only a part of '{partly}'"
             else:
-                hint = suggest(rule.source, names)
+                hint = near(rule.source)
             errors.append(CheckpointError(f"{rule} matches nothing{hint}"))
         return errors
 

@@ -34,6 +34,8 @@ def save(
     axis, and `shards` the number of data files.
     """
     writer = Writer(path, format, shards, overwrite)
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors maps names to arrays, so it cannot be a {type(tensors).__name__}")
     sources = [source_of(name, value) for name, value in tensors.items()]
     for source in sources:
         if reason := writer.refusal(source):
@@ -45,12 +47,16 @@ def source_of(name: str, value: Any) -> Source:
     """Wrap an array, or what numpy makes an array of, for a writer."""
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-    if not backends.is_cupy(value):
-        # numpy's own string types would drop trailing NUL bytes.
-        value = np.asarray(value, object if isinstance(value, bytes | str) else None)
+    if isinstance(value, Mapping):
+        raise TypeError(f"tensor {name!r} is a mapping; give each array in it a name of its own")
     try:
+        if not backends.is_cupy(value):
+            array = np.asarray(value)
+            # numpy's own string types would drop trailing NUL bytes.
+            is_text = array.dtype.kind in "SU" and array is not value
+            value = np.asarray(value, object) if is_text else array
         dtype = dtypes.from_numpy(value.dtype)
-    except TypeError as error:
+    except (RuntimeError, TypeError) as error:
         raise TypeError(f"tensor {name!r}: {error}") from None
     return Source(name, value.shape, dtype, partial(_fetch, name, value, dtype))
 

@@ -57,13 +57,18 @@ class SharedChecksums:
         self._needs: dict[_Key, tuple[int, _Range]] = {}
         self._extents: dict[_Key, tuple[Extent, str]] = {}
         self._parts: dict[_Key, Extent] = {}
+        wanted: dict[tuple[_Key, int], tuple[Entry, Piece, list[Box]]] = {}
         for (entry, region, pieces), _ in requests:
             for piece in pieces:
-                if (checksum := piece.extent.checksum) is not None:
-                    key, (start, stop) = self._key(piece.extent), _range(entry, region, piece)
-                    _, (low, high) = self._needs.get(key, (0, (start, stop)))
-                    self._needs[key] = checksum, (min(low, start), max(high, stop))
-                    self._extents[key] = piece.extent, entry.name
+                place = self._key(piece.extent), piece.offset
+                wanted.setdefault(place, (entry, piece, []))[2].append(region)
+        for (key, _), (entry, piece, regions) in wanted.items():
+            if (checksum := piece.extent.checksum) is not None:
+                # The plan reads a piece once, as far as the bounds of all its requests.
+                start, stop = _range(entry, geometry.bounding(regions), piece)
+                _, (low, high) = self._needs.get(key, (0, (start, stop)))
+                self._needs[key] = checksum, (min(low, start), max(high, stop))
+                self._extents[key] = piece.extent, entry.name
 
     def needs(self) -> Any:
         """Return what the other ranks must know of this one's reads."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from .backends.base import SLAB, Backend, Spec, nbytes
 from .backends.host import HOST
-from .catalog import Catalog
+from .catalog import FILE, KIND, OFFSET, SIZE, Catalog
 from .crc import crc32c, mask
 from .dtypes import Array, HostArray, NumpyDType, after_cast
 from .errors import CheckpointError
@@ -66,24 +66,24 @@ def lay_out(
         return [], list(names)
     asked = np.fromiter(names, object, len(names))
     rows = np.fromiter(map(known.get, names, itertools.repeat(-1)), np.intp, len(names))
-    small = (rows >= 0) & (table[rows, 3] > 0) & (table[rows, 3] <= _SMALL)
+    small = (rows >= 0) & (table[rows, SIZE] > 0) & (table[rows, SIZE] <= _SMALL)
     if not small.any():
         return [], list(names)
     shapes = np.fromiter((shape for shape, _ in kinds), object, len(kinds))
     dtypes = np.array([id(dtype) for _, dtype in kinds])
     table = table[rows[small]]
-    order = np.lexsort((table[:, 2], table[:, 1], dtypes[table[:, 0]]))
+    order = np.lexsort((table[:, OFFSET], table[:, FILE], dtypes[table[:, KIND]]))
     table, chosen = table[order], asked[small][order]
     slabs = []
-    for run in _runs(dtypes[table[:, 0]], np.cumsum(table[:, 3] + alignment) // SLAB):
+    for run in _runs(dtypes[table[:, KIND]], np.cumsum(table[:, SIZE] + alignment) // SLAB):
         own = table[run]
-        stored = kinds[own[0, 0]][1].numpy
-        result, counts = after_cast(stored, cast), own[:, 3] // stored.itemsize
+        stored = kinds[own[0, KIND]][1].numpy
+        result, counts = after_cast(stored, cast), own[:, SIZE] // stored.itemsize
         padded = counts + -counts % (alignment // result.itemsize)
         ends = np.cumsum(padded)
         specs = [((int(ends[-1]),), dtype) for dtype in (stored, result)]
         slabs.append(
-            Slab(chosen[run].tolist(), shapes[own[:, 0]].tolist(), own, ends - padded, *specs)
+            Slab(chosen[run].tolist(), shapes[own[:, KIND]].tolist(), own, ends - padded, *specs)
         )
     return slabs, asked[~small].tolist()
 
@@ -108,13 +108,16 @@ def load(
     return tensors, failed
 
 
-def unverified(catalog: Catalog) -> list[str]:
-    """Verify what can take the shortcut, and return the names of all that is not found sound."""
+def unverified(catalog: Catalog) -> tuple[list[str], int]:
+    """Verify what can take the shortcut. Returns the names that are left, and the bytes done."""
     slabs, names = lay_out(catalog, catalog.names, SEGMENT_ALIGNMENT, None)
+    done = 0
     for slab in slabs:
-        if not _fill(catalog, slab, HOST.allocate([slab.stored])[0], verify=True):
+        if _fill(catalog, slab, HOST.allocate([slab.stored])[0], verify=True):
+            done += int(slab.table[:, SIZE].sum())
+        else:
             names += slab.names
-    return names
+    return names, done
 
 
 def _fill(catalog: Catalog, slab: Slab, flat: HostArray, verify: bool) -> bool:

@@ -34,6 +34,7 @@ _USUAL = (
     "saved_model.pb",
     "model" + names.SAFETENSORS,
     "model" + names.SAFETENSORS_INDEX,
+    names.ranked_name(1, 1, 1),
 )
 _METADATA = (".index", ".json", names.STATE_FILE, names.DCP_METADATA)
 
@@ -41,6 +42,8 @@ _METADATA = (".index", ".json", names.STATE_FILE, names.DCP_METADATA)
 class WebStore(RemoteStore):
     request_bytes = 16 << 20  # a reply streams into its buffers, so it takes no memory of its own
     checks_replies = True
+    can_list = False
+    caveat = "; HTTP cannot list a folder, so try the URL of one of the checkpoint's files"
 
     def __init__(self, url: SplitResult, options: Mapping[str, Any]) -> None:
         secrets = {"password": unquote(url.password or ""), "query": url.query}
@@ -57,10 +60,14 @@ class WebStore(RemoteStore):
         return "folder" if self.names_in(path) else None
 
     def names_in(self, folder: str) -> list[str]:
-        if folder.endswith(".index") or self._url.query:
+        if folder.endswith((".index", ".json")):
             return []
         found = self.map(self._info, [os.path.join(folder, name) for name in _USUAL])
         return sorted(name for name, info in zip(_USUAL, found) if info)
+
+    def spelled(self, path: str) -> str:
+        inside = urlsplit(path.replace("?", "%3F").replace("#", "%23")).path
+        return self._url._replace(path=inside, fragment="").geturl()
 
     def _guess(self, path: str) -> None:
         with contextlib.suppress(CheckpointError):  # it is asked again if it matters
@@ -73,14 +80,16 @@ class WebStore(RemoteStore):
             if reply.status in (404, 410) or (is_page and reply.url.path.endswith("/")):
                 return None
             # A bucket answers 403 for what is absent, unless the caller may list it.
-            if reply.status == 403 and not path.endswith(self._url.path):
+            if reply.status == 403:
+                if path.endswith(self._url.path):
+                    self.caveat = "; the server answers 403, for a lack of access or of the file"
                 return None
             if reply.status == 416:
                 return {"type": "file", "size": 0}
             reply.raise_for_status()
             if reply.status == 206:
                 first, last, size = _range(reply)
-                info = {"type": "file", "size": size, "ETag": reply.headers.get("ETag")}
+                info = {"type": "file", "size": size, "ETag": _stamp(reply)}
                 if (first, last + 1) == (0, min(size, wanted)) and _is_verbatim(reply):
                     info["head"] = head = bytearray(last + 1)
                     await _receive(reply, [head])
@@ -98,7 +107,7 @@ class WebStore(RemoteStore):
             if reply.status != 206 or not _is_verbatim(reply):
                 raise _no_ranges(reply, file.path)
             first, last, total = _range(reply)
-            if (total, reply.headers.get("ETag") or None) != file.version:
+            if (total, _stamp(reply)) != file.version:
                 raise file.changed()
             if (first, last) != (offset, offset + size - 1):
                 raise CheckpointError("the server sent another range than was asked", file.path)
@@ -107,8 +116,8 @@ class WebStore(RemoteStore):
         self._get(file.path, offset, size, receive)
 
     def _get(self, path: str, offset: int, size: int, use: Callable[[Any], Awaitable[_T]]) -> _T:
-        url = self._url._replace(path=urlsplit(path.replace("?", "%3F").replace("#", "%23")).path)
-        target = yarl.URL(url._replace(query="", fragment="").geturl())
+        url = urlsplit(self.spelled(path))
+        target = yarl.URL(url._replace(query="").geturl())
         if url.query:  # a signature must reach the server as it is
             target = yarl.URL(f"{target}?{url.query}", encoded=True)
         options = {"timeout": _STALLED, "read_bufsize": 1 << 20, **self.filesystem.kwargs}
@@ -128,15 +137,20 @@ class WebStore(RemoteStore):
             async with session.get(target, **options) as reply:
                 return await use(reply)
 
+        running = asyncio.run_coroutine_threadsafe(request(), self.filesystem.loop)
+        try:
+            running.exception()  # waits
+        except BaseException:
+            # The buffers are about to be reused, so the request must have stopped writing.
+            running.cancel()
+            fsspec.asyn.sync(self.filesystem.loop, asyncio.sleep, 0)
+            raise
         with self.reporting(path):
-            running = asyncio.run_coroutine_threadsafe(request(), self.filesystem.loop)
-            try:
-                return running.result()
-            except KeyboardInterrupt:
-                # The buffers are about to be reused, so the request must have stopped writing.
-                running.cancel()
-                fsspec.asyn.sync(self.filesystem.loop, asyncio.sleep, 0)
-                raise
+            return running.result()
+
+
+def _stamp(reply: aiohttp.ClientResponse) -> str | None:
+    return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or None
 
 
 async def _receive(reply: aiohttp.ClientResponse, buffers: Sequence[Any]) -> None:

@@ -3,7 +3,7 @@
 import heapq
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 from . import geometry
 from .catalog import encode_name
@@ -12,6 +12,7 @@ from .errors import CheckpointError, suggest
 from .execute import Progress
 from .files import File
 from .formats import names, safetensors, v1, v2
+from .formats.folders import saved_model
 from .formats.names import DATA, NUMBERED, SAFETENSORS, SAFETENSORS_INDEX, SHARD
 from .formats.table import is_table
 from .geometry import Box, Shape
@@ -38,7 +39,13 @@ class Writer:
         if "://" in path:
             raise ValueError("checkpoints are written to local paths only")
         if format == "safetensors" and not path.endswith(SAFETENSORS):
+            hiding = os.path.join(path, names.STATE_FILE), saved_model(path).path + ".index"
             path = os.path.join(path, "model" + SAFETENSORS)
+            if any(map(os.path.isfile, hiding)):
+                raise ValueError(
+                    f"the folder would still open as its TensorFlow checkpoint; save to {path!r} "
+                    "and load that, or choose another folder"
+                )
         if not os.path.basename(path) or os.path.isdir(path):
             example = os.path.join(path, "model")
             raise ValueError(f"{path!r} is a folder; add a prefix, as in {example!r}")
@@ -48,6 +55,9 @@ class Writer:
             raise ValueError(f"{path!r} is a name for safetensors, not for format {format!r}")
         self._path, self._format, self._shards = path, format, shards
         self._output = Output(path, self._existing, overwrite)
+
+    def __str__(self) -> str:
+        return f"{self._path} ({self._format})"
 
     def protect(self, sources: Iterable[str]) -> None:
         """Raise if writing would replace one of these files."""
@@ -125,13 +135,17 @@ class Writer:
             first = [path, stem + SAFETENSORS_INDEX]
         else:
             stem, patterns = path, [DATA, SHARD]
-            taken = (self._format, self._shards) == ("tf-v1", 1) or is_table(File(path))
-            first = [path] * taken + [path + ".index"]
+            first = [path] * (self._format == "tf-v1" or is_table(File(path))) + [path + ".index"]
         folder, name = os.path.split(stem)
-        return list(filter(os.path.lexists, first)) + [
+        others = [
             os.path.join(folder, other)
             for other in LOCAL.names_in(folder)
             if any((match := p.fullmatch(other)) and match[1] == name for p in patterns)
+        ]
+        # Data sets are sharded under the same names as V1 is.
+        ours = set(names.shard_paths(path, self._shards) if self._format == "tf-v1" else ())
+        return list(filter(os.path.lexists, first)) + [
+            p for p in others if not SHARD.fullmatch(p) or p in ours or is_table(File(p))
         ]
 
 
@@ -158,10 +172,13 @@ def _share_out(
 
 
 def _parts(source: Source, counts: Sequence[int]) -> Shape:
+    shape = list(source.shape)
+    if not isinstance(counts, Sized) or len(counts) != len(shape):
+        raise ValueError(
+            f"tensor {source.name!r}: shape {shape} cannot be cut into {counts} parts; partitions "
+            "takes a count for each of its axes"
+        )
     parts = tuple(map(operator.index, counts))
-    if len(parts) != len(source.shape) or not all(
-        1 <= count <= max(size, 1) for count, size in zip(parts, source.shape)
-    ):
-        shape = list(source.shape)
+    if not all(1 <= count <= max(size, 1) for count, size in zip(parts, shape)):
         raise ValueError(f"tensor {source.name!r}: shape {shape} cannot be cut into {parts} parts")
     return parts

@@ -16,6 +16,8 @@ _LARGE = 100_000  # faults strike replies of this size, so that opening still wo
 class Faults:
     plan: list = field(default_factory=list)  # what goes wrong with each large reply, in turn
     delay: float = 0.0
+    absent: int = 404
+    stamp: str = "ETag"  # the header that tells versions apart
     requests: int = 0
     sent: int = 0
     last_target: str = ""
@@ -65,9 +67,12 @@ class _Files(_Handler):
     def answer(self, span, fault):
         path = self.server.backing / unquote(urlsplit(self.path).path).lstrip("/")
         if not path.is_file():
-            self.head(404, {}, 0)
+            self.head(self.server.faults.absent, {}, 0)
             return
-        size, headers = path.stat().st_size, {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        size, headers = (
+            path.stat().st_size,
+            {self.server.faults.stamp: f'"{path.stat().st_mtime_ns}"'},
+        )
         first, last = (span[0], min(span[1], size - 1)) if span else (0, size - 1)
         if span:
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"

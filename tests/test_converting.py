@@ -120,3 +120,23 @@ def test_transformers_loads_a_converted_folder(tmp_path):
     config.save_pretrained(tmp_path / "out")
     found = transformers.GPT2Model.from_pretrained(tmp_path / "out").state_dict()
     assert all(torch.equal(found[name], weight) for name, weight in model.state_dict().items())
+
+
+@pytest.mark.parametrize("places", [["[0:4]", "[4:8]"], ["0,4:-", "4,4:-"]])
+def test_a_fused_tensor_without_its_last_part_is_refused(tmp_path, places):
+    gpuckpt.save(tmp_path / "m", dict.fromkeys(["0/q", "0/k", "1/q"], np.ones((4, 3), "f4")))
+    rules = [Rule(rf"(\d)/{n}", r"\1/qk", into=place) for n, place in zip("qk", places)]
+    with pytest.raises(CheckpointError, match=r"'1/qk' lacks the part that the rule for '.*/k'"):
+        gpuckpt.convert(tmp_path / "m", tmp_path / "out", rules)
+    arrays = {f"{layer}/qk": np.zeros((8, 3), "f4") for layer in (0, 1)}
+    with pytest.raises(CheckpointError, match="'1/qk' lacks the part"):
+        gpuckpt.restore(arrays, tmp_path / "m", rules)
+    assert gpuckpt.restore(arrays, tmp_path / "m", rules, strict=False).resized == ["1/qk"]
+    with pytest.raises(CheckpointError, match="does not fit"):
+        gpuckpt.convert(tmp_path / "m", tmp_path / "out", [Rule("1/q", into="[0:8]")])
+
+
+def test_a_cast_to_what_the_format_lacks_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="V1 has no bfloat16; choose another dtype"):
+        gpuckpt.convert(FIXTURES / "tf-v1", tmp_path / "m", dtype="bfloat16", format="tf-v1")
+    assert not list(tmp_path.iterdir())

@@ -105,6 +105,10 @@ def scenarios(folder):
     restore(state, folder / "table", [Rule("w", region="[500:1500]")])
     found["part"] = np.array_equal(state["w"].full_tensor(), TABLE[500:1500]), sum(sizes)
 
+    state = table([Shard(0)], (TABLE.size,))
+    restore(state, folder / "table", [Rule("w", reshape=True)])
+    found["reshaped"] = np.array_equal(state["w"].full_tensor(), TABLE.reshape(-1))
+
     layouts = {"rows": [Shard(0)], "columns": [Shard(1)], "replicas": [Replicate(), Shard(0)]}
     for name, placement in layouts.items():
         state = table(placement, mesh=(2, 2) if placement[1:] else (4,))
@@ -156,6 +160,10 @@ def test_row_shards_read_each_byte_once(ranks):
     right, read = zip(*(found["part"] for found in ranks))
     assert all(right)
     assert TABLE.nbytes <= sum(read) <= 1.01 * TABLE.nbytes
+
+
+def test_shares_that_end_within_a_stored_row(ranks):
+    assert [found["reshaped"] for found in ranks] == [True] * 4
 
 
 def test_column_shards_are_verified_whole(ranks):

@@ -95,3 +95,30 @@ def test_each_device_gets_its_box_and_replicas_are_read_once(tmp_path, spec, bla
     for shard in found.addressable_shards:
         assert_same(np.asarray(shard.data), expected[shard.index])
     assert sum(size for file, _, _, size in reads if ".data" in file.path) == array.nbytes
+
+
+def test_counters_that_jax_has_narrowed(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"array": np.int64(7), "number": np.int64(8), "rate": 0.5})
+    tree = gpuckpt.jax.restore({"array": jnp.array(0), "number": 0, "rate": 0.0}, tmp_path)
+    assert tree == {"array": 7, "number": 8, "rate": 0.5}
+    assert tree["array"].dtype == "int32"
+    gpuckpt.save(tmp_path / "m", {"array": np.int64(1 << 40)}, overwrite=True)
+    with pytest.raises(CheckpointError, match="JAX would narrow"):
+        gpuckpt.jax.restore({"array": jnp.array(0)}, tmp_path)
+
+
+def test_an_abstract_key_is_refused():
+    with pytest.raises(TypeError, match="'key' has no values"):
+        gpuckpt.jax.restore(
+            {"key": jax.eval_shape(jax.random.key, 0)}, FIXTURES / "tf", strict=False
+        )
+
+
+def test_the_memory_kind_is_kept(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"w": np.arange(4, dtype="f4")})
+    mesh = Mesh(jax.local_devices(backend="cpu")[:2], "x")
+    sharding = NamedSharding(mesh, PartitionSpec("x"), memory_kind="pinned_host")
+    found = gpuckpt.jax.restore(
+        {"w": jax.ShapeDtypeStruct((4,), "f4", sharding=sharding)}, tmp_path
+    )
+    assert (found["w"].sharding, np.asarray(found["w"]).tolist()) == (sharding, [0, 1, 2, 3])

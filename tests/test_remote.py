@@ -1,6 +1,8 @@
 """Loads from an HTTP server and an S3 server on loopback."""
 
+import json
 import shutil
+import signal
 import traceback
 
 import numpy as np
@@ -135,3 +137,66 @@ def test_secrets_reach_the_server_and_no_message(files, capsys):
     text = "".join([*capsys.readouterr(), *traceback.format_exception(caught.value, limit=0)])
     assert "plain.safetensors" in text
     assert not any(secret in text for secret in ("someone", "hunter22", "s3cr"))
+
+
+@pytest.fixture
+def served(tmp_path):
+    with http_server(tmp_path) as server:
+        yield server
+
+
+@pytest.mark.parametrize("given", ["", "shard-00001-model-00001-of-00001.safetensors"])
+def test_http_finds_every_rank_without_a_listing(tmp_path, served, given):
+    from safetensors.numpy import save_file
+
+    whole = values("float32", (20, 3))
+    for rank in range(10):
+        corner = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [2 * rank, 0]}})}
+        name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file({"w": whole[2 * rank : 2 * rank + 2]}, tmp_path / name, corner)
+    assert_same(load(served, given)["w"], whole)
+
+
+def test_http_folders_with_a_state_file(tmp_path, served):
+    gpuckpt.save(tmp_path / "run" / "m-7", ARRAYS, "tf-v1", shards=2)
+    (tmp_path / "run" / "checkpoint").write_text('model_checkpoint_path: "m-7-?????-of-00002"')
+    assert_all_same(load(served, "run?sig=S"), ARRAYS)
+    for folder in (f"{served.url}/run?sig=S", f"file://{tmp_path}/run"):
+        assert_all_same(gpuckpt.load(gpuckpt.tf.latest_checkpoint(folder)), ARRAYS)
+    assert served.faults.last_target.endswith("?sig=S")
+    assert gpuckpt.tf.latest_checkpoint(f"{served.url}/absent") is None
+
+
+def test_a_server_that_answers_403_for_what_is_absent(tmp_path, served):
+    served.faults.absent = 403
+    gpuckpt.save(tmp_path / "m", ARRAYS)
+    assert_all_same(load(served, "m"), ARRAYS)
+    with pytest.raises(CheckpointError, match="the server answers 403"):
+        load(served, "other")
+
+
+def test_a_change_shows_without_an_etag(tmp_path, served):
+    served.faults.stamp = "Last-Modified"
+    gpuckpt.save(tmp_path / "m.safetensors", {"a": values("float32", (9,), "old")})
+    with gpuckpt.open(f"{served.url}/m.safetensors") as ckpt:
+        gpuckpt.save(tmp_path / "m.safetensors", {"a": values("float32", (9,))}, overwrite=True)
+        with pytest.raises(CheckpointError, match="changed after"):
+            ckpt.read("a")
+
+
+def test_an_interrupted_request_writes_no_more(tmp_path, served):
+    def interrupt(*arguments):
+        raise TimeoutError("the caller's own")
+
+    gpuckpt.save(tmp_path / "m", {"a": np.ones(9, "f4")})
+    out, usual = np.zeros(9, "f4"), signal.signal(signal.SIGALRM, interrupt)
+    try:
+        with gpuckpt.open(f"{served.url}/m") as ckpt:
+            served.faults.delay = 0.5
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(TimeoutError, match="the caller's own"):
+                ckpt.read("a", out=out)
+            ckpt.read("a")  # this reply comes after the first
+    finally:
+        signal.signal(signal.SIGALRM, usual)
+    assert not out.any()

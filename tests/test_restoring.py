@@ -325,3 +325,28 @@ def test_vocabulary_agrees_with_warm_start(tf, saved, tmp_path, axis, device):
         {"w": out}, path, [Rule("w", vocab=vocab | {"old_size": None if axis else 25}, fill=0)]
     )
     assert_same(out, expected)
+
+
+def test_another_source_may_fill_the_rows_that_a_vocabulary_leaves(tmp_path, device):
+    gpuckpt.save(tmp_path / "m", {"emb": [1, 2], "oov": [9]})
+    vocab = {"old": ["a", "b"], "new": ["b", "a"], "oov_buckets": 1}
+    arrays = {"emb": to_device(np.zeros(3, int), device)}
+    gpuckpt.restore(arrays, tmp_path, [Rule("emb", vocab=vocab), Rule("oov", "emb", into="[2:]")])
+    assert to_host(arrays["emb"]).tolist() == [2, 1, 9]
+    with pytest.raises(CheckpointError, match="go to the same place"):
+        gpuckpt.restore(
+            arrays, tmp_path, [Rule("emb", vocab=vocab), Rule("oov", "emb", into="[1:2]")]
+        )
+
+
+def test_a_region_outside_its_source_is_refused(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"w": [1, 2]})
+    with pytest.raises(CheckpointError, match="selects nothing"):
+        gpuckpt.restore({"w": np.zeros(2, int)}, tmp_path, [Rule("w", region="[5:9]", resize=True)])
+
+
+def test_damage_in_a_tied_weight_is_called_damage(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"a": [1, 2], "b": [1, 2]})
+    flip(tmp_path / "m.data-00000-of-00001", 17)
+    with pytest.raises(CheckpointError, match="'b': checksum mismatch"):
+        gpuckpt.restore(dict.fromkeys("ab", np.zeros(2, int)), tmp_path)

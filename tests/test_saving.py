@@ -62,7 +62,7 @@ def test_partitions_are_cut_as_tensorflow_cuts_them(tmp_path):
         ({"w": np.zeros(3)}, {"format": "h5"}, ValueError, "format"),
         ({"w": np.zeros(3, "u4")}, {"format": "tf-v1"}, ValueError, "'w': V1 has no uint32"),
         ({"w": np.zeros(3, "M8[s]")}, {}, TypeError, "'w'.*datetime"),
-        ({"w": {"nested": 1}}, {}, TypeError, "'w'.*only bytes and str"),
+        ({"w": [None]}, {}, TypeError, "'w'.*only bytes and str"),
         ({"": 1}, {}, ValueError, "cannot be a name"),
         ({"w": np.broadcast_to(0.0, 1 << 28)}, {"format": "tf-v1"}, ValueError, "'w'.*2 GiB"),
     ],
@@ -149,3 +149,38 @@ def test_memory_is_bounded(tmp_path, format, dtype):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < array.nbytes / 4
+
+
+def test_a_list_of_bytes_keeps_its_nuls(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"s": [b"a\0", b"\0\0"]})
+    assert gpuckpt.load(tmp_path)["s"].tolist() == [b"a\0", b"\0\0"]
+
+
+def test_overwriting_spares_what_is_no_checkpoint(tmp_path):
+    records = tmp_path / "m-00000-of-00002"
+    records.write_bytes(b"a data set" * 9)
+    gpuckpt.save(tmp_path / "m", {"w": [1]}, overwrite=True)
+    assert records.read_bytes() == b"a data set" * 9
+    with pytest.raises(gpuckpt.CheckpointError, match="already exists"):
+        gpuckpt.save(tmp_path / "m", {"w": [1]}, "tf-v1", shards=2)
+    (tmp_path / "n.index" / "inner").mkdir(parents=True)
+    with pytest.raises(gpuckpt.CheckpointError, match="a folder is in the way"):
+        gpuckpt.save(tmp_path / "n", {"w": [1]}, overwrite=True)
+
+
+def test_a_save_is_not_hidden_by_an_older_one(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"w": [1]}, "safetensors")
+    (tmp_path / "m" / "checkpoint").write_text('model_checkpoint_path: "old"')
+    with pytest.raises(ValueError, match="would still open as its TensorFlow checkpoint"):
+        gpuckpt.save(tmp_path / "m", {"w": [2]}, "safetensors", overwrite=True)
+    (tmp_path / "m" / "model.safetensors").rename(tmp_path / "p")
+    gpuckpt.save(tmp_path / "p", {"w": [2]}, "tf-v1", shards=2, overwrite=True)
+    assert gpuckpt.load(tmp_path / "p")["w"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"), [([1], "cannot be a list"), ({"a": {"b": 1}}, "'a' is a mapping")]
+)
+def test_tensors_must_be_a_flat_mapping(tmp_path, tensors, message):
+    with pytest.raises(TypeError, match=message):
+        gpuckpt.save(tmp_path / "m", tensors)

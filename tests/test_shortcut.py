@@ -75,3 +75,12 @@ def test_columns_agree_with_protobuf():
         wide = [len(proto.shape), proto.offset, proto.size, proto.crc32c]
         assert [found[1], *found[3:]] == wide
         assert found[2] == proto.shard_id or found[2] >> 31
+
+
+def test_small_tensors_count_as_progress(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"a": np.ones(5, "f4"), "b": np.ones(3, "i1")})
+    calls = []
+    with gpuckpt.open(tmp_path) as ckpt:
+        ckpt.load(progress=lambda *counts: calls.append(counts))
+        ckpt.verify(progress=lambda *counts: calls.append(counts))
+    assert calls == [(23, 23)] * 2

@@ -160,3 +160,11 @@ def test_what_cannot_be_filled_in_place_is_refused(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             gpuckpt.torch.restore(model, tmp_path / "m")
+
+
+def test_nested_state_dicts(tmp_path, place):
+    gpuckpt.save(tmp_path / "m", {"model.a": np.ones(2, "f4"), "model.b": np.full(2, 2, "f4")})
+    state = {"model": {"a": torch.zeros(2, device=place), "b": torch.empty(2, device="meta")}}
+    gpuckpt.torch.restore(state, tmp_path, device=place)
+    assert {name: t.tolist() for name, t in state["model"].items()} == {"a": [1, 1], "b": [2, 2]}
+    assert state["model"]["a"].resize_(100).shape == (100,)

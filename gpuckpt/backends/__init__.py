@@ -25,7 +25,7 @@ def choose(device: str) -> Backend:
         return HOST
     if device == "auto":
         # A child cannot use the CUDA context that it inherits by a fork.
-        usable = _gpu_process() == os.getpid()
+        usable = _has_gpu() and _cuda_process() == os.getpid()
         return _cuda(_cupy().cuda.runtime.getDevice()) if usable else HOST
     match = re.fullmatch(r"cuda(?::([0-9]+))?", device) if isinstance(device, str) else None
     if not match:
@@ -73,7 +73,14 @@ def _cupy() -> Any:
     except cupy.cuda.runtime.CUDARuntimeError as error:
         absent = "" if cupy.cuda.runtime.driverGetVersion() else "no NVIDIA driver is installed: "
         raise DeviceError(f"CUDA has no usable device: {absent}{error}") from None
+    _cuda_process()
     return cupy
+
+
+@cache
+def _cuda_process() -> int:
+    """Return the id of the process that started CUDA."""
+    return os.getpid()
 
 
 @cache
@@ -86,17 +93,16 @@ def _cuda(index: int) -> Backend:
 
 
 @cache
-def _gpu_process() -> int | None:
-    """Return the id of this process if it has a usable GPU."""
+def _has_gpu() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
+        return False
     # Without a driver, importing CuPy would only add a second to every start.
     if "cupy" not in sys.modules and not nvml.has_driver():
-        return None
+        return False
     try:
         _cuda(_cupy().cuda.runtime.getDevice())
-    except DeviceError as error:
+    except RuntimeError as error:  # ours, or CuPy's in a child of a process that had started CUDA
         if nvml.gpus():
             warnings.warn(f"gpuckpt is loading to the CPU, not the GPU: {error}", stacklevel=2)
-        return None
-    return os.getpid()
+        return False
+    return True

@@ -68,7 +68,7 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, array: HostArray) -> Array:
-        """Return a contiguous host array on the device, in time for lanes that are made later."""
+        """Return a flat host array, which is not empty, on the device."""
 
 
 def nbytes(spec: Spec) -> int:

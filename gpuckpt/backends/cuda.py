@@ -207,10 +207,8 @@ class CudaBackend(Backend):
 
     def upload(self, array: HostArray) -> Array:
         (copy,) = self.allocate([(array.shape, array.dtype)])
-        with cupy.cuda.Device(self.index):
-            # CUDA has taken pageable memory by the time that an asynchronous copy returns.
-            stream = cupy.cuda.get_current_stream()
-            copy.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
+        with self.lanes(1, array.nbytes) as (lane,), lane:
+            lane.put(array, [Copy(copy, array.dtype, 0, None)])
         return copy
 
     def launch(self, address: int, table: Table, stream: Any) -> None:

@@ -33,12 +33,16 @@ def run(arguments: argparse.Namespace) -> int:
     from ..filters import check_patterns, name_filter
     from ..rules import as_rules
 
-    filters = arguments.include, arguments.exclude, arguments.drop_optimizer
+    patterns = arguments.include, arguments.exclude
     with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:
         a = Contents(first, as_rules(arguments.rules)).sources
         b = Contents(second).sources
-        check_patterns([*a, *b], first.path, *filters[:2])
-        skip = name_filter({*a, *b}, *filters)
+        check_patterns([*a, *b], first.path, *patterns)
+
+        def is_state(name: str) -> bool:
+            return first.is_optimizer_state(name) or second.is_optimizer_state(name)
+
+        skip = name_filter(*patterns, is_state if arguments.drop_optimizer else None)
         names = [name for name in sorted({*a, *b}) if not skip(name)]
         with progress_bar("diff") as progress:
             findings = list(_findings(names, a, b, arguments, progress))

@@ -6,7 +6,7 @@ import time
 from .. import backends, checkpoint
 from ..dtypes import FLOATS, Array
 from ..text import counted, size_text
-from .terminal import OK, add_path, progress_bar
+from .terminal import OK, add_path, note_inferred, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"{seconds:.3f} s ({size / seconds / 1e9:.2f} GB/s); "
         f"checksums {checked}"
     )
+    note_inferred(ckpt, tensors)
     return OK
 
 

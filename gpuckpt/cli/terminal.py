@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from ..checkpoint import Checkpoint
 from ..errors import printable
 from ..execute import Progress
+from ..text import counted
 
 OK, FOUND, COULD_NOT_RUN = 0, 1, 2
 
@@ -25,6 +27,11 @@ def add_filters(parser: argparse.ArgumentParser, rules_apply_to: str = "the sour
 
 def complain(message: object) -> None:
     print(f"gpuckpt: {printable(str(message))}", file=sys.stderr)
+
+
+def note_inferred(ckpt: Checkpoint, names: Iterable[str]) -> None:
+    if inferred := sum(map(ckpt.catalog.is_inferred, names)):
+        print(f"{counted(inferred, 'shape')} inferred: a lost last shard would not show")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import argparse
 from .. import checkpoint
 from ..errors import CheckpointError, NotFoundError, printable
 from ..text import counted
-from .terminal import FOUND, OK, add_path, progress_bar
+from .terminal import FOUND, OK, add_path, note_inferred, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,5 @@ def run(arguments: argparse.Namespace) -> int:
     if not ckpt.has_checksums:
         checked = "structure only, as it was saved without checksums"
     print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {checked}")
-    if inferred := sum(map(ckpt.catalog.is_inferred, ckpt)):
-        print(f"{counted(inferred, 'shape')} inferred: a lost last shard would not show")
+    note_inferred(ckpt, ckpt)
     return OK

@@ -10,6 +10,7 @@ from .names import DATA, NUMBERED, RANKED, SHARD, Location
 from .table import is_table
 
 _V1_NAME = re.compile(r".*\.ckpt(-[0-9]+)?(-[0-9]{5}-of-[0-9]{5})?", re.DOTALL)
+_RANKS_ASKED = 8
 
 
 def v1_shards(prefix: str, count: int) -> Location:
@@ -34,13 +35,28 @@ def owner(store: Store, path: str) -> Location | None:
         return Location("dcp", os.path.join(folder, names.DCP_METADATA))
     if re.search(r"\.safetensors\.index(\.\w+)?\.json$", name):
         return Location("safetensors", path)
-    if RANKED.fullmatch(name):
-        ranked = (os.path.join(folder, n) for n in store.names_in(folder) if RANKED.fullmatch(n))
+    if match := RANKED.fullmatch(name):
+        known = store.names_in(folder) if store.can_list else _ranks(store, folder, match)
+        ranked = (os.path.join(folder, n) for n in known if RANKED.fullmatch(n))
         pattern = os.path.join(folder, "shard-*" + names.SAFETENSORS)
         return Location("safetensors", pattern, tuple(ranked) or (path,))
     if match := NUMBERED.fullmatch(path):
         return _numbered(store, path, match[1], match[3])
     return Location("safetensors", path, (path,)) if name.endswith(names.SAFETENSORS) else None
+
+
+def _ranks(store: Store, folder: str, given: re.Match[str]) -> list[str]:
+    """Find DCP's files by asking for each, since one that is missed would shrink the tensors."""
+    found: list[str] = []
+    count = int(given[3])
+    for first in range(1, names.MAX_SHARDS, _RANKS_ASKED):
+        ranks = range(first, first + _RANKS_ASKED)
+        asked = [names.ranked_name(r, n, count) for r in ranks for n in range(1, count + 1)]
+        files = store.files([os.path.join(folder, name) for name in asked])
+        found += (present := [name for name, file in zip(asked, files) if not file.fault])
+        if not present and first > int(given[1]):
+            break
+    return found
 
 
 def _numbered(store: Store, path: str, stem: str, count: str) -> Location:

@@ -40,6 +40,10 @@ def numbered_paths(stem: str, count: int) -> list[str]:
     return [f"{stem}-{number:05}-of-{count:05}{SAFETENSORS}" for number in range(1, count + 1)]
 
 
+def ranked_name(rank: int, number: int, count: int) -> str:
+    return f"shard-{rank:05}-model-{number:05}-of-{count:05}{SAFETENSORS}"
+
+
 def check_inside(name: object) -> str:
     """Return a file name that an index gives, unless it could lead out of the index's folder."""
     if (

@@ -7,6 +7,7 @@ of an attribute. A variable that several objects share is stored once.
 import bisect
 import collections
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from ..catalog import Variable, decode_name
 from ..errors import CheckpointError
@@ -29,6 +30,8 @@ def variables(stored: bytes, names: Collection[str]) -> dict[str, Variable]:
     children = [[(c.node_id, decode_name(c.local_name)) for c in node.children] for node in nodes]
     if not all(0 <= i < len(nodes) for i in [*slots, *(i for each in children for i, _ in each)]):
         raise CheckpointError("the object graph refers to a node that it does not have")
+    settings, unlisted = _of_optimizers(nodes, children)
+    slots |= unlisted
     paths, ordered, found = _paths(children), sorted(names), {}
     for number, node in enumerate(nodes):
         for attribute in node.attributes:
@@ -37,8 +40,29 @@ def variables(stored: bytes, names: Collection[str]) -> dict[str, Variable]:
             aliases = tuple(path for path in paths[number] if path != own_path)
             name = decode_name(attribute.full_name) or None
             for stored_key in [key] if key in names else _starting_with(key, ordered):
-                found[stored_key] = Variable(name, aliases, number in slots, number)
+                slot = number in slots
+                found[stored_key] = Variable(
+                    name, aliases, slot, number, slot or number in settings
+                )
     return found
+
+
+def _of_optimizers(nodes: Any, children: list[list[tuple[int, str]]]) -> tuple[set[int], set[int]]:
+    """Return the optimizers' own variables, and the slots that Keras 3 does not list as such."""
+    settings: set[int] = set()
+    lists: dict[str, set[int]] = {"_variables": set(), "_trainable_variables": set()}
+    for node, own in zip(nodes, children):
+        named = {name: child for child, name in own}
+        is_keras = {"_iterations", *lists} <= named.keys()
+        if is_keras or node.slot_variables:
+            settings.update(named.values())
+        for name in lists if is_keras else ():
+            lists[name].add(named[name])
+    state, weights = (
+        {i for holder in each for i, _ in children[holder]} for each in lists.values()
+    )
+    weights.update(s.original_variable_node_id for node in nodes for s in node.slot_variables)
+    return settings - weights, state - settings - weights
 
 
 def _starting_with(key: str, ordered: list[str]) -> Iterator[str]:

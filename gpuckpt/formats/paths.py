@@ -62,8 +62,10 @@ def _prefix(store: Store, path: str) -> Location | None:
     folder, name = os.path.split(path)
     names = store.names_in(folder)
     shards = {(m[1], m[2]) for m in map(SHARD.fullmatch, names) if m}
-    if (pattern := SHARD.fullmatch(name)) and pattern.groups() in shards:
-        return v1_shards(os.path.join(folder, pattern[1]), int(pattern[2]))
+    if pattern := SHARD.fullmatch(name):
+        location = v1_shards(os.path.join(folder, pattern[1]), int(pattern[2]))
+        if pattern.groups() in shards or (not store.can_list and store.kind(location.files[0])):
+            return location
     counts = sorted(count for prefix, count in shards if prefix == name)
     if len(counts) > 1:
         choices = listed(f"{name}-?????-of-{count}" for count in counts)
@@ -145,7 +147,8 @@ def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Locat
     if not others and store is LOCAL and (found := _prefix(store, os.path.join(folder, named))):
         return found
     there = listed(map(os.path.basename, others), most=20)
-    hint = f"; the folder has {there}" if others else ", and neither is any other checkpoint"
+    none = store.caveat or ", and neither is any other checkpoint"
+    hint = f"; the folder has {there}" if others else none
     raise NotFoundError(f"it names '{named}', which is not in the folder{hint}", state)
 
 
@@ -174,4 +177,4 @@ def _not_found(store: Store, path: str) -> NoReturn:
     hint = f"; did you mean {listed(steps)}?" if steps else suggest(name, names)
     if names and not hint:
         hint = f"; the folder has {listed(names)}"
-    raise NotFoundError(f"no checkpoint is there{hint}", path)
+    raise NotFoundError(f"no checkpoint is there{hint or store.caveat}", path)

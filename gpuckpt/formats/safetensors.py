@@ -27,7 +27,7 @@ from ..geometry import Shape
 from ..sources import Source
 from ..store import Store
 from ..stream import STEP, Stream
-from .names import RANKED, Location, check_inside
+from .names import RANKED, Location, check_inside, ranked_name
 from .slices import check_shape
 
 MAX_HEADER = 100_000_000  # the limit of the safetensors library
@@ -204,7 +204,7 @@ class SafetensorsCatalog(Catalog):
         _, number, count = self._ranks[parts[0].file].groups()
         written = {match[1] for match in self._ranks.values() if match[2] == number}
         for lost in (rank for other in self._teams if team < other for rank in other - written):
-            name = f"shard-{lost}-model-{number}-of-{count}.safetensors"
+            name = ranked_name(int(lost), int(number), int(count))
             raise CheckpointError(f"its shape cannot be inferred, because {name} is missing")
 
 

@@ -23,6 +23,7 @@ from ..catalog import (
     Piece,
     Plains,
     Variable,
+    decode_name,
     encode_name,
 )
 from ..crc import crc32c, mask, unmask
@@ -69,9 +70,7 @@ class V2Catalog(Catalog):
                 file.fault, file.size = file.error("").cause, 0
         self._items, self._values, is_slice = items, list(items.values()), slices.SLICE_KEY.match
         self._rows = {
-            key.decode("utf-8", "surrogateescape"): row
-            for row, key in enumerate(items)
-            if key[0] or not is_slice(key)
+            decode_name(key): row for row, key in enumerate(items) if key[0] or not is_slice(key)
         }
         self._stored: dict[str, _Stored | list[slices.Slice]] = {}
         # A model's layers are cut alike, and so have the same entries.

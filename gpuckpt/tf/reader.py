@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import checkpoint, dtypes
-from ..catalog import decode_name, encode_name
+from ..catalog import KIND, SIZE, decode_name, encode_name
 from ..checkpoint import Checkpoint, Path
 from ..dtypes import Array
 from ..errors import CheckpointError
 from ..formats import paths
 from ..formats.names import STATE_FILE
 from ..geometry import Shape
-from ..store import LOCAL
+from ..store import store_of
 from .dtypes import DType, enum_name, public_type
 from .shapes import TensorShape
 
@@ -49,7 +49,7 @@ class CheckpointReader:
 
     def _kinds(self) -> Iterator[tuple[str, tuple[Shape, dtypes.DType]]]:
         rows, kinds, table = self._checkpoint.catalog.plains
-        plain = np.where(table[:, 3], table[:, 0], -1).tolist()
+        plain = np.where(table[:, SIZE], table[:, KIND], -1).tolist()
         for name in self._checkpoint:
             kind = plain[rows[name]] if name in rows else -1
             yield name, kinds[kind] if kind >= 0 else self._checkpoint.entry(name)[1:3]
@@ -80,19 +80,27 @@ def load_variable(ckpt_dir_or_file: Path, name: str, device: str = "cpu") -> Arr
 
 def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
     """Return the prefix of a folder's newest checkpoint, or None if there is none."""
-    folder = os.path.expanduser(os.fsdecode(checkpoint_dir))
-    if not os.path.isdir(folder):
+    given = os.path.expanduser(os.fsdecode(checkpoint_dir))
+    store, folder = store_of(given)
+    state = latest_filename or STATE_FILE
+    has_state = store.kind(os.path.join(folder, state)) is not None
+    if not has_state and store.kind(folder) != "folder":
         return None
     try:
-        if latest_filename in (None, STATE_FILE):
-            location = paths.in_folder(LOCAL, folder)
+        if state == STATE_FILE:
+            location = paths.in_folder(store, folder)
         else:
-            location = paths.from_state(LOCAL, folder, latest_filename)
-        if location.format == "tf" and not os.path.exists(location.path + ".index"):
-            raise CheckpointError("the file is missing", location.path + ".index")
+            location = paths.from_state(store, folder, state)
+        if location.format == "tf" and (index := store.file(location.path + ".index")).fault:
+            raise index.error("")
     except CheckpointError as error:
         # None often means "start from scratch", which must not happen in silence.
-        if os.path.exists(os.path.join(folder, latest_filename or STATE_FILE)):
+        if has_state:
             warnings.warn(str(error), stacklevel=2)
         return None
-    return location.path if location.format != "tf-graph" else None
+    if location.format == "tf-graph":
+        return None
+    # In a URL, the question marks of a pattern of shards would start the query.
+    return store.spelled(
+        location.files[0] if location.files and not store.can_list else location.path
+    )

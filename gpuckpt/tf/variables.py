@@ -24,6 +24,8 @@ class GraphVariable(NamedTuple):
 
 def graph_variables(checkpoint: Checkpoint) -> dict[str, GraphVariable]:
     """Describe the tensors that the graph knows, by their names in the checkpoint."""
+    if checkpoint.format == "tf-graph":
+        return {}  # it has only constants
     graph = _read_graph(checkpoint.catalog.store, checkpoint.path)
     nodes = {node.name: node for node in graph.graph_def.node if node.op in _VARIABLE_OPS}
     if graph.object_graph_def.nodes:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..nesting import flatten, levels
 from .dtensor import local, with_local
 from .tensors import identity, memory, numpy_type
 
@@ -14,7 +15,8 @@ Model: TypeAlias = torch.nn.Module | Mapping[str, Any]
 def state_of(model: Model) -> dict[str, Any]:
     if not isinstance(model, torch.nn.Module | Mapping):
         raise TypeError(f"expected a module or a state dict, not {type(model).__name__}")
-    state = model if isinstance(model, Mapping) else model.state_dict(keep_vars=True)
+    # DCP also joins nested keys with a dot.
+    state = flatten(model, ".") if isinstance(model, Mapping) else model.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in state.items() if not name.endswith("_extra_state")}
 
 
@@ -23,7 +25,8 @@ def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
     for name, tensor in state.items():
         numpy_type(local(tensor), name)
     if isinstance(model, Mapping):
-        if not isinstance(model, MutableMapping) and any(local(t).is_meta for t in state.values()):
+        frozen = any(not isinstance(level, MutableMapping) for level in levels(model))
+        if frozen and any(local(t).is_meta for t in state.values()):
             raise TypeError("meta tensors can only be replaced in a mapping that can be changed")
         return {}
     live = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -40,9 +43,11 @@ def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
 
 def materialise(model: Any, made: Mapping[Hashable, torch.Tensor]) -> None:
     """Put the new tensors in the places of the meta ones, keeping ties."""
-    holders = [model]
+    holders: list[Any]
     if isinstance(model, torch.nn.Module):
         holders = [each for m in model.modules() for each in (m._parameters, m._buffers)]
+    else:
+        holders = list(levels(model))
     replacements: dict[tuple[Hashable, bool], torch.Tensor] = {}
     for holder in holders if made else ():
         for name, old in holder.items():

@@ -3,9 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 
-from .. import backends, dtypes, geometry
+from .. import aliasing, backends, dtypes, geometry
 from ..backends.host import HOST
 from ..dtypes import Array, HostArray, NumpyDType
 from ..errors import DeviceError
@@ -19,8 +20,6 @@ TORCH_TYPES: dict[str, torch.dtype] = {
     if not dtype.bits and not dtype.held_as and hasattr(torch, dtype.name)
 }
 NAMES = {torch_type: name for name, torch_type in TORCH_TYPES.items()}
-# numpy and torch do not exchange bfloat16 or float8, so those cross as integers.
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def choose_device(device: Device) -> torch.device:
@@ -69,7 +68,11 @@ def view(tensor: torch.Tensor) -> Array:
     if span and tensor.storage_offset() * dtype.itemsize + span > tensor.untyped_storage().nbytes():
         raise ValueError("a tensor's storage has been freed or shrunk")
     if not tensor.is_cuda:
-        return tensor.detach().view(_CARRIERS[dtype.itemsize]).numpy().view(dtype)
+        if not span:
+            return np.empty(tuple(tensor.shape), dtype)
+        # `Tensor.numpy` would fix the storage's size for good, and FSDP resizes it.
+        layout = tuple(tensor.shape), strides, dtype.itemsize
+        return aliasing.over(tensor.data_ptr(), *layout, tensor).view(dtype)
     backends.choose(str(tensor.device))  # says why, if CuPy cannot use it
     from ..backends.cuda import borrow
 
@@ -84,6 +87,7 @@ def from_host(array: HostArray) -> Any:
         return array
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
+    # numpy and torch do not exchange bfloat16 or float8, so those cross as integers.
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_type)
 
 

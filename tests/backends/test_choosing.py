@@ -89,3 +89,17 @@ def test_doctor_matches_nvml_to_cuda_by_bus(fake, monkeypatch, capsys):
     details = "memory 70.0 GB free of 80.0 GB PCIe unknown now, gen 5 x16 (63 GB/s) at best"
     assert f"Card 0 {details} status usable as cuda:1" in report
     assert f"Card 1 {details} status not usable: CUDA does not see it" in report
+
+
+def test_a_forked_child_leaves_the_parents_gpu_alone(fake, monkeypatch):
+    monkeypatch.delenv("GPUCKPT_DEVICE")
+    for cached in (
+        gpuckpt.backends._cupy,
+        gpuckpt.backends._cuda_process,
+        gpuckpt.backends._has_gpu,
+    ):
+        cached.cache_clear()
+    gpuckpt.backends.choose("cuda")
+    if (child := os.fork()) == 0:
+        os._exit(gpuckpt.backends.choose("auto").name != "cpu")
+    assert os.waitpid(child, 0)[1] == 0

@@ -116,6 +116,7 @@ def test_a_target_shows_a_lost_last_shard(copy):
     next(folder.glob("shard-00004*")).unlink()
     with pytest.raises(CheckpointError, match=r"\[12, 40\] does not fit.*a shard is lost"):
         gpuckpt.restore({"rows": np.zeros((16, 40), "f4")}, folder, strict=False)
+    assert gpuckpt.convert(folder, folder.parent / "out", include="rows").inferred == ["rows"]
 
 
 def test_a_flipped_value_fails_its_crc32(copy, device, chunks):

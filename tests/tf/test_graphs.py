@@ -154,3 +154,22 @@ def test_paths_in_a_hostile_object_graph_stay_few():
     assert len(object_graph.variables(graph, ["w"])["w"].aliases) == object_graph.MAX_PATHS
     with pytest.raises(gpuckpt.CheckpointError, match="a node that it does not have"):
         object_graph.variables(TrackableObjectGraph(nodes=nodes[:5]).SerializeToString(), [])
+
+
+@pytest.mark.parametrize("key", ["optimizer", "opt"])
+def test_keras_3_optimizers(tf, tmp_path, key):
+    model = tf.keras.Sequential(
+        [tf.keras.Input((4,)), tf.keras.layers.Dense(3, name="d")], name="s"
+    )
+    model.compile(tf.keras.optimizers.Adam(), "mse")
+    model.optimizer.build(model.trainable_variables)
+    path = tf.train.Checkpoint(model=model, **{key: model.optimizer}).write(str(tmp_path / "m"))
+    with gpuckpt.open(path) as ckpt:
+        slots = [info.variable_name for info in ckpt.values() if info.is_optimizer_slot]
+        assert (
+            sorted(name.rpartition("_")[2] for name in slots) == ["momentum"] * 2 + ["velocity"] * 2
+        )
+        kept = gpuckpt.convert(path, tmp_path / "w.safetensors", drop_optimizer=True).restored
+        assert sorted(ckpt[name].variable_name for name in kept) == ["s/d/bias", "s/d/kernel"]
+        with pytest.raises(KeyError, match=f"stored as '{key}/_trainable_variables/0/"):
+            ckpt.read("s/d/kernel")

@@ -1,0 +1,27 @@
+"""Nested mappings of arrays, as flat ones."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def levels(arrays: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yield a mapping and each one within it."""
+    yield arrays
+    for value in arrays.values():
+        if isinstance(value, Mapping):
+            yield from levels(value)
+
+
+def flatten(arrays: Mapping[str, Any], separator: str) -> dict[str, Any]:
+    """Name each array by its keys, joined with `separator`."""
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"expected a mapping from names to arrays, not {type(arrays).__name__}")
+    flat: dict[str, Any] = {}
+    for key, value in arrays.items():
+        inner: Mapping[Any, Any]
+        inner = flatten(value, separator) if isinstance(value, Mapping) else {None: value}
+        for rest, array in inner.items():
+            name = str(key) if rest is None else f"{key}{separator}{rest}"
+            if flat.setdefault(name, array) is not array:
+                raise ValueError(f"two arrays are called {name!r}")
+    return flat
