@@ -103,7 +103,8 @@ def _serve(folder: Path, pipe) -> None:
     with http_server(folder) as server:
         server.faults.delay = 0.03
         pipe.send(server.url)
-        pipe.recv()
+        for server.faults.rate in iter(pipe.recv, None):
+            pipe.send("set")
 
 
 def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
@@ -134,10 +135,16 @@ def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
             client(f"{url}/{file.name}", copy / file.name)
         return gpuckpt.load(copy, device="cpu")
 
-    title = f"load over HTTP, 30 ms a request, 8 shards, {workload.nbytes / 1e9:.2f} GB"
     ours = partial(gpuckpt.load, f"{url}/model", device="cpu")
-    for client in (with_urllib, with_fsspec):
-        peer = {f"{client.__name__[5:]}, then load": partial(download, client)}
-        yield Contest(title, ours, peer, workload.nbytes, 2, before=clear)
-    near.send("stop")
+    title = f"load over HTTP, 30 ms a request, 8 shards, {workload.nbytes / 1e9:.2f} GB"
+    others = {
+        "urllib, then load": partial(download, with_urllib),
+        "fsspec, then load": partial(download, with_fsspec),
+    }
+    yield Contest(title, ours, others, workload.nbytes, 2, before=clear)
+    near.send(200e6)  # loopback has no limit for one connection, and a network does
+    near.recv()
+    title = f"{title}, 200 MB/s a connection"
+    yield Contest(title, ours, others, workload.nbytes, 2, before=clear)
+    near.send(None)
     server.join()

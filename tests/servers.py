@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import math
 import re
 import threading
 import time
@@ -16,6 +17,7 @@ _LARGE = 100_000  # faults strike replies of this size, so that opening still wo
 class Faults:
     plan: list = field(default_factory=list)  # what goes wrong with each large reply, in turn
     delay: float = 0.0
+    rate: float = math.inf  # bytes a second, for each connection
     absent: int = 404
     stamp: str = "ETag"  # the header that tells versions apart
     requests: int = 0
@@ -60,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         size = 0 if self.command == "HEAD" else size // 2 if fault == "cut" else size
         self.server.faults.sent += size
+        time.sleep(size / self.server.faults.rate)
         return size
 
 
