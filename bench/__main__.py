@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["GPUCKPT_DEVICE"] = "cpu"
+    sys.modules.setdefault("triton", None)  # torch may import it, which crashes after TensorFlow
 
     method = f"{measure.machine()}; to host memory; checksums on; best of {arguments.repeats}"
     print(method)

@@ -12,9 +12,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
-import torch
+import torch._dynamo  # before TensorFlow, after which Triton crashes as it is imported
 import transformers
+
+# isort: split
+import tensorflow as tf
 
 import gpuckpt.torch
 

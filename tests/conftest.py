@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def pytest_configure(config):
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # A CUDA build of torch imports Triton on demand, which crashes once TensorFlow is loaded.
+    sys.modules["triton"] = None
     config.stash[FAKE] = None
     if not config.getoption("--gpu"):
         flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
