@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpy.typing as npt
+from jax.sharding import make_single_device_sharding
 
 from . import backends, checkpoint, geometry, restoring, targets
 from .assignment import Target
@@ -94,7 +95,7 @@ def restore(
     if len(leaves) < len(names):
         raise ValueError("two leaves of the tree have the same name")
     wanted = {name: target for name, leaf in leaves.items() if (target := _target(name, leaf))}
-    default = jax.sharding.SingleDeviceSharding(_device(device))
+    default = make_single_device_sharding(_device(device))
     with checkpoint.open(path, storage_options=storage_options) as ckpt:
         rules = as_rules(rules)
         wanted |= _widened(ckpt, wanted, rules)
@@ -118,7 +119,7 @@ def restore(
     for name, _, devices in shares:
         first = _hand_over(windows.pop(0).array, devices[0], name)
         for place in devices:
-            home = jax.sharding.SingleDeviceSharding(place, memory_kind=shardings[name].memory_kind)
+            home = make_single_device_sharding(place, memory_kind=shardings[name].memory_kind)
             part = first if first.sharding == home else jax.device_put(first, home)
             shards.setdefault(name, []).append(part)
     for name, parts in shards.items():
