@@ -159,11 +159,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         selections = self.catalog.store.map(self.select, others)
         specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
         arrays = targets.allocate(backend, specs + [slab.result for slab in slabs])
-        small, failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify)
-        requests = [*zip(selections, arrays), *((self.select(n), small[n]) for n in failed)]
+        failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify, results)
+        requests = [*zip(selections, arrays), *((self.select(n), results[n]) for n in failed)]
         done = sum(int(slab.table[:, SIZE].sum()) for slab in slabs)
         execute(targets.plans(requests, verify), progress, done=done)
-        results |= small
         results.update(zip(others, arrays))
         return results
 

@@ -89,13 +89,17 @@ def lay_out(
 
 
 def load(
-    catalog: Catalog, slabs: Sequence[Slab], flats: Sequence[Array], backend: Backend, verify: bool
-) -> tuple[dict[str, Array], list[str]]:
-    """Fill the flat arrays. Returns the tensors as views of them, and the names that failed."""
-    tensors: dict[str, Array] = {}
+    catalog: Catalog,
+    slabs: Sequence[Slab],
+    flats: Sequence[Array],
+    backend: Backend,
+    verify: bool,
+    tensors: dict[str, Array],
+) -> list[str]:
+    """Fill the flat arrays, and put views of them in `tensors`. Returns the names that failed."""
     failed: list[str] = []
     if not slabs:
-        return tensors, failed
+        return failed
     sizes = [nbytes(slab.stored) + SEGMENT_ALIGNMENT for slab in slabs]
     with backend.lanes(1, max(*sizes, min(sum(sizes), backend.chunk_bytes))) as (lane,), lane:
         for slab, flat in zip(slabs, flats):
@@ -105,7 +109,7 @@ def load(
             if not direct:
                 lane.put(staged, [Copy(flat, staged.dtype, 0, None)])
             tensors.update(zip(slab.names, backend.views(flat, slab.shapes, slab.starts)))
-    return tensors, failed
+    return failed
 
 
 def unverified(catalog: Catalog) -> tuple[list[str], int]:
