@@ -14,6 +14,7 @@ from .host_copy import assign
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
+_FEW = 1 << 16
 _BYTE = np.dtype(np.uint8)
 
 
@@ -55,7 +56,7 @@ def _assign(buffer: HostArray, copies: Sequence[Copy]) -> None:
 class _HostLane(Lane):
     def __init__(self, limit: int) -> None:
         self._size = room_for(limit)
-        self._staging: HostArray | None = None
+        self._staging = np.empty(0, np.uint8)
 
     def buffers(self, segments: Sequence[Segment]) -> list[HostArray]:
         buffers = []
@@ -70,8 +71,10 @@ class _HostLane(Lane):
                 ):
                     buffers.append(target)  # read straight into the result
                     continue
-            if self._staging is None:
-                self._staging = _memory(self._size)
+            if used + size > len(self._staging):
+                # Often only a header is staged, which is not worth clearing a huge page for.
+                few = used + size <= _FEW
+                self._staging, used = _memory(_FEW if few else self._size), 0
             buffers.append(self._staging[used : used + size])
             used += size + -size % SEGMENT_ALIGNMENT
         return buffers
