@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from . import geometry
@@ -18,6 +18,7 @@ Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
 _SMALLEST_CHUNK = 1 << 16
 _WORTH_A_THREAD = 2 << 20
 _REMOTE_WORKERS = 12
+_LONGEST_TURN = 64 << 20
 
 
 def execute(
@@ -43,7 +44,7 @@ def execute(
         limit = min(chunk, max(share, _SMALLEST_CHUNK))
         report = progress and functools.partial(_report, progress, done, plan.size, total)
         with backend.lanes(count, limit) as lanes:
-            _Run(plan, limit, damage).run(lanes, report)
+            _Run(plan, limit, count, damage).run(lanes, report)
         if files:
             files[0].check_reads(files)
         done += plan.size
@@ -58,12 +59,15 @@ def _report(progress: Progress, before: int, size: int, total: int, done: int) -
 class _Run:
     """What the workers of one plan share."""
 
-    def __init__(self, plan: Plan, limit: int, damage: list[CheckpointError] | None) -> None:
+    def __init__(
+        self, plan: Plan, limit: int, lanes: int, damage: list[CheckpointError] | None
+    ) -> None:
         self._jobs, self._partial = plan.jobs(limit), plan.partial_checksums
         self._verify, self._limit, self._damage = plan.verify, limit, damage
         self._lock = threading.Lock()
         self._error: BaseException | None = None
-        self._done = 0
+        self._size, self._done, self._given, self._lanes = plan.size, 0, 0, lanes
+        self._longest_turn = 0 if lanes == 1 or plan.files[0].remote else _LONGEST_TURN
         # For extents that span chunks: the bytes hashed so far, and (position, size, crc) of each.
         self._hashed: dict[int, tuple[int, list[tuple[int, int, int]], set[str]]] = {}
 
@@ -105,7 +109,7 @@ class _Run:
 
     def _work(self, lane: Lane, report: Callable[[int], None] | None) -> None:
         with lane:
-            while job := self._next():
+            for job in self._turns():
                 try:
                     if isinstance(job, Chunk):
                         self._read(job, lane)
@@ -116,12 +120,29 @@ class _Run:
                 if report:
                     report(self._done)
 
-    def _next(self) -> Job | None:
-        with self._lock:
-            job = None if self._error else next(self._jobs, None)
-            if job:
-                self._done += job.size if isinstance(job, Chunk) else job.extent.size
-            return job
+    def _turns(self) -> Iterator[Job]:
+        """Yield one worker's jobs.
+
+        It takes several in a row while many are left: threads that alternate at every chunk
+        defeat the kernel's read-ahead, which costs a third of a cold disk's speed.
+        """
+        while True:
+            with self._lock:
+                share = (self._size - self._given) // (4 * self._lanes)
+                turn, enough = [], self._given + min(share, self._longest_turn)
+                for job in () if self._error else self._jobs:
+                    turn.append(job)
+                    self._given += job.size
+                    if self._given >= enough:
+                        break
+            if not turn:
+                return
+            for job in turn:
+                if self._error:
+                    return
+                with self._lock:
+                    self._done += job.size
+                yield job
 
     def _found(self, error: CheckpointError) -> None:
         if self._damage is None:

@@ -93,6 +93,10 @@ class Decoding(NamedTuple):
     extent: Extent
     wanted: list[Wanted]
 
+    @property
+    def size(self) -> int:
+        return self.extent.size
+
 
 Job: TypeAlias = Chunk | Decoding
 
