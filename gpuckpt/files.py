@@ -1,5 +1,6 @@
 """The seam to storage: a file has a size and fills buffers from a position."""
 
+import io
 import os
 import stat
 from collections.abc import Sequence
@@ -27,17 +28,11 @@ _IMPOSTORS = (
 )
 
 
-class _Descriptor:
+class _Descriptor(io.FileIO):
     """Closes with its last reference, so that no read in flight can land on a reused number."""
 
-    number = -1
-
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-
-    def __del__(self, close: Any = os.close) -> None:
-        if self.number >= 0:
-            close(self.number)
+    # In a finaliser written in Python, Ctrl-C would be swallowed and the file left open.
+    __del__ = io.FileIO.close
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
@@ -80,7 +75,7 @@ class File:
         """Fill contiguous `buffers`, `size` bytes in all, with the bytes at `offset`."""
         try:
             descriptor = self._descriptor or self._open()
-            while (count := os.preadv(descriptor.number, buffers, offset)) < size:
+            while (count := os.preadv(descriptor.fileno(), buffers, offset)) < size:
                 if not count:
                     raise self.changed()
                 offset, size, buffers = offset + count, size - count, _after(buffers, count)
@@ -98,7 +93,7 @@ class File:
         """Raise if the bytes read so far may come from two versions of the file."""
         descriptor = self._descriptor
         try:
-            status = os.stat(descriptor.number if descriptor else self.path)
+            status = os.stat(descriptor.fileno() if descriptor else self.path)
         except OSError:
             raise self.changed() from None
         if _identity(status) != self._identity:
@@ -136,7 +131,7 @@ class File:
 
     def _open(self) -> _Descriptor:
         descriptor = _Descriptor(self.path)
-        if _identity(os.fstat(descriptor.number)) != self._identity:
+        if _identity(os.fstat(descriptor.fileno())) != self._identity:
             raise self.changed()
         if self._keep_open:
             self._descriptor = descriptor
