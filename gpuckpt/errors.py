@@ -102,7 +102,8 @@ def suggest(name: str, names: Collection[str]) -> str:
     # Graphs call a variable `w:0`, and its partitions `w/part_3`; checkpoints store `w`.
     stem = re.sub(r"(/part_\d+)?(:\d+)?$", "", name)
     value = "/.ATTRIBUTES/VARIABLE_VALUE"
-    near = [n for n in dict.fromkeys([stem.removesuffix(value), stem + value]) if n in names]
+    spellings = dict.fromkeys([stem, stem.removesuffix(value), stem + value])
+    near = [n for n in spellings if n in names]
     if not near:
         # difflib is slow, so it sees only the names that share the most words with this one.
         words = set(re.findall(r"[^\W_]+", name))
