@@ -86,7 +86,8 @@ class Assignment:
             if self._failed.isdisjoint(group):
                 self._settle(group, by_name)
         self._explain(strays)
-        self._lapses += self.lacking(set(self.report.resized))
+        if self.report.resized:
+            self._lapses += self.lacking(set(self.report.resized))
         self.written = dict.fromkeys([*self.feeds, *self.fills])
         if problems := self._problems + (
             self._lapses + self._matcher.idle(names, checkpoint.suggest) if strict else []

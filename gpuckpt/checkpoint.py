@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from . import backends, formats, geometry, regions, shortcut, targets
 from .backends.host import HOST
-from .catalog import SIZE, Catalog, Entry, attempt_each
+from .catalog import Catalog, Entry, attempt_each
 from .dtypes import Array, NumpyDType, after_cast, cast_target
 from .errors import (
     CheckpointError,
@@ -161,7 +161,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         arrays = targets.allocate(backend, specs + [slab.result for slab in slabs])
         failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify, results)
         requests = [*zip(selections, arrays), *((self.select(n), results[n]) for n in failed)]
-        done = sum(int(slab.table[:, SIZE].sum()) for slab in slabs)
+        done = sum(slab.size for slab in slabs)
         execute(targets.plans(requests, verify), progress, done=done)
         results.update(zip(others, arrays))
         return results

@@ -17,11 +17,15 @@ def flatten(arrays: Mapping[str, Any], separator: str) -> dict[str, Any]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a mapping from names to arrays, not {type(arrays).__name__}")
     flat: dict[str, Any] = {}
-    for key, value in arrays.items():
-        inner: Mapping[Any, Any]
-        inner = flatten(value, separator) if isinstance(value, Mapping) else {None: value}
-        for rest, array in inner.items():
-            name = str(key) if rest is None else f"{key}{separator}{rest}"
-            if flat.setdefault(name, array) is not array:
-                raise ValueError(f"two arrays are called {name!r}")
+    for name, array in _leaves(arrays, "", separator):
+        if flat.setdefault(name, array) is not array:
+            raise ValueError(f"two arrays are called {name!r}")
     return flat
+
+
+def _leaves(arrays: Mapping[str, Any], prefix: str, separator: str) -> Iterator[tuple[str, Any]]:
+    for key, value in arrays.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}{separator}", separator)
+        else:
+            yield f"{prefix}{key}", value

@@ -56,14 +56,19 @@ class Slab(NamedTuple):
     stored: Spec  # of the flat array
     result: Spec  # and after any cast
 
+    @property
+    def size(self) -> int:
+        """The bytes to read."""
+        return int(self.table[:, SIZE].sum())
+
 
 def lay_out(
     catalog: Catalog, names: Collection[str], alignment: int, cast: NumpyDType | None
 ) -> tuple[list[Slab], list[str]]:
     """Return slabs for the tensors that can take the shortcut, and the names of the others."""
-    known, kinds, table = catalog.plains
-    if not known or not catalog.files or catalog.files[0].remote:
+    if not catalog.files or catalog.files[0].remote or not catalog.plains.rows:
         return [], list(names)
+    known, kinds, table = catalog.plains
     asked = np.fromiter(names, object, len(names))
     rows = np.fromiter(map(known.get, names, itertools.repeat(-1)), np.intp, len(names))
     small = (rows >= 0) & (table[rows, SIZE] > 0) & (table[rows, SIZE] <= _SMALL)
@@ -118,7 +123,7 @@ def unverified(catalog: Catalog) -> tuple[list[str], int]:
     done = 0
     for slab in slabs:
         if _fill(catalog, slab, HOST.allocate([slab.stored])[0], verify=True):
-            done += int(slab.table[:, SIZE].sum())
+            done += slab.size
         else:
             names += slab.names
     return names, done

@@ -76,7 +76,7 @@ def _run(data: bytes) -> Any:
         at += 1
         if code == 0x94:  # MEMOIZE
             memo[len(memo)] = stack[-1]
-        elif code == 0x68:  # BINGET; these two are half of DCP's metadata
+        elif code == 0x68:  # BINGET; like MEMOIZE, it is common in DCP's metadata
             stack.append(memo[data[at]])
             at += 1
         elif width := _WIDTHS.get(code):
