@@ -6,7 +6,7 @@ The records are named tuples, since a checkpoint may need hundreds of thousands 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -103,6 +103,7 @@ class Catalog(ABC):
     damage: Sequence[CheckpointError] = ()
     has_checksums = True
     store: Store = LOCAL
+    metadata: Mapping[str, Any] = {}
 
     @abstractmethod
     def entry(self, name: str) -> Entry:
@@ -119,6 +120,10 @@ class Catalog(ABC):
 
     def variable(self, name: str) -> Variable:
         return Variable()
+
+    def audit(self) -> list[CheckpointError]:
+        """Make the checks of whole files that are too slow for a load. Returns the faults."""
+        return []
 
     def is_inferred(self, name: str) -> bool:
         """Say whether a tensor's shape is only the bounds of the slices that were found."""

@@ -65,6 +65,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """False if the format has none, or if anything read so far was saved without them."""
         return self.catalog.has_checksums
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the files say besides their tensors: safetensors' `__metadata__`."""
+        return dict(self.catalog.metadata)
+
     def __getitem__(self, name: str) -> TensorInfo:
         _, shape, dtype, boxes = self.entry(name)
         slices = tuple(map(geometry.as_slices, boxes))
@@ -176,6 +181,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         selections, problems = self._each(self.select, names)
         requests = [(selection, None) for selection in selections]
         execute(targets.plans(requests, verify=True), progress, problems, done)
+        problems += self.catalog.audit()
         if problems:
             problems.sort(key=lambda problem: problem.tensor or "")
             raise CheckpointError.of(problems, self.path)

@@ -11,7 +11,7 @@ from .checkpoint import Path
 from .errors import CheckpointError, suggest
 from .execute import Progress
 from .files import File
-from .formats import names, safetensors, v1, v2
+from .formats import names, safetensors_writer, v1, v2
 from .formats.folders import saved_model
 from .formats.names import DATA, NUMBERED, SAFETENSORS, SAFETENSORS_INDEX, SHARD
 from .formats.table import is_table
@@ -69,7 +69,7 @@ class Writer:
     def refusal(self, source: Source) -> str | None:
         """Say why the format cannot hold a tensor, if it cannot."""
         if self._format == "safetensors":
-            return safetensors.refusal(source)
+            return safetensors_writer.refusal(source)
         if not source.name or encode_name(source.name)[0] == 0:
             return "that cannot be a name, as such keys hold TensorFlow's own records"
         if self._format == "tf-v1" and source.dtype.name not in v1.WRITABLE:
@@ -105,10 +105,10 @@ class Writer:
         paths = names.numbered_paths(stem, len(groups)) if groups[1:] else [self._path]
         for path, group in zip(paths, groups):
             with output.create(path) as out:
-                safetensors.write_file(out, group)
+                safetensors_writer.write_file(out, group)
         if groups[1:]:
             with output.create(stem + SAFETENSORS_INDEX) as out:
-                safetensors.write_index(out, dict(zip(paths, groups)))
+                safetensors_writer.write_index(out, dict(zip(paths, groups)))
 
     def _write_v1(self, output: Output, shares: list[_Share]) -> None:
         paths = names.shard_paths(self._path, len(shares)) if shares[1:] else [self._path]

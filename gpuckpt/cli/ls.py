@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..tf.variables import GraphVariable
 
 _DEEPEST = 32
+_WIDEST = 100  # characters of a metadata value; the JSON has all of it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         for record in tensors if arguments.graph else ():
             variable = variables.get(record["name"])
             record["graph"] = variable and variable._asdict()
-        print(json.dumps({"path": ckpt.path, "format": ckpt.format, "tensors": tensors}))
+        about = {"path": ckpt.path, "format": ckpt.format, "metadata": ckpt.metadata}
+        print(json.dumps({**about, "tensors": tensors}))
     else:
         cells = [_cells(info, variables.get(info.name)) for info in infos]
         rows = (
@@ -50,11 +52,17 @@ def run(arguments: argparse.Namespace) -> int:
         )
         notes = "notes" if any(row[-1] for row in cells) else ""
         print(table([("name", "dtype", "shape", "size", "slices", notes), *rows], right=(3, 4)))
+        for key, value in ckpt.metadata.items():
+            print(printable(f"metadata {key} = {_shortened(str(value))}"))
         size = size_text(sum(_size(info) or 0 for info in infos))
         print(f"{counted(len(infos), 'tensor')}, {size}, in {printable(ckpt.path)} ({ckpt.format})")
     for problem in problems:
         complain(problem)
     return FOUND if problems else OK
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _WIDEST else text[:_WIDEST] + "..."
 
 
 def _size(info: TensorInfo) -> int | None:

@@ -10,11 +10,10 @@ The format has no checksums.
 """
 
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from ..dtypes import DType, HostArray
 from ..errors import CheckpointError
 from ..files import File
 from ..geometry import Shape
-from ..sources import Source
 from ..store import Store
 from ..stream import STEP, Stream
 from .names import RANKED, Location, check_inside, ranked_name
@@ -42,7 +40,7 @@ _NAMES |= {
 _NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _NAMES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 _TYPES = {code: dtypes.BY_NAME[name] for code, name in _NAMES.items()}
-_CODES = {name: code for code, name in _NAMES.items()}
+CODES = {name: code for code, name in _NAMES.items()}
 
 
 class _Stored(NamedTuple):
@@ -52,6 +50,12 @@ class _Stored(NamedTuple):
     code: Any
     shape: Any
     corner: Any  # None unless it is a slice
+
+
+class _Header(NamedTuple):
+    file: File
+    tensors: dict[str, _Stored]
+    metadata: dict[str, Any]
 
 
 def _parse_json(file: File, offset: int, size: int) -> dict[str, Any]:
@@ -66,13 +70,15 @@ def _parse_json(file: File, offset: int, size: int) -> dict[str, Any]:
     return document
 
 
-def _read_header(file: File) -> dict[str, _Stored]:
+def _read_header(file: File) -> _Header:
     size = int.from_bytes(file.read(0, 8), "little")
     if size > MAX_HEADER:
         raise file.error("it is not a safetensors file: its header would exceed the limit")
     header, base = _parse_json(file, 8, size), 8 + size
     try:
-        sharding = (header.pop(METADATA, None) or {}).get(_SHARDING)
+        metadata = dict((header.pop(METADATA, None) or {}).items())
+        # These describe the file's own layout, so they are not passed on.
+        sharding, _ = metadata.pop(_SHARDING, None), metadata.pop("DCP_VERSION", None)
         corners = None if sharding is None else json.loads(sharding)
         tensors = {}
         for name, about in header.items():
@@ -93,7 +99,17 @@ def _read_header(file: File) -> dict[str, _Stored]:
         end += size
     if end < file.size:
         raise file.error(f"its tensors end at byte {end:,}, but it has {file.size:,}")
-    return tensors
+    return _Header(file, tensors, metadata)
+
+
+def _joined_metadata(headers: Sequence[_Header]) -> dict[str, Any]:
+    """Merge the shards' metadata. A value that differs from the first is kept as "FILE:KEY"."""
+    joined: dict[str, Any] = {}
+    for header in headers:
+        for key, value in header.metadata.items():
+            if joined.setdefault(key, value) != value:
+                joined[f"{os.path.basename(header.file.path)}:{key}"] = value
+    return joined
 
 
 class SafetensorsCatalog(Catalog):
@@ -106,9 +122,10 @@ class SafetensorsCatalog(Catalog):
         """`homes` gives the file that an index names for each tensor."""
         self.path, self.files, self._homes = path, files, homes
         headers, damage = gather_shards(store, path, files, _read_header)
+        self.metadata = _joined_metadata(headers)
         self._stored: dict[str, list[_Stored]] = {}
         for header in headers:
-            for name, stored in header.items():
+            for name, stored in header.tensors.items():
                 if (
                     stored.corner is not None
                     or homes.get(name, stored.file.path) == stored.file.path
@@ -233,50 +250,3 @@ def open_catalog(store: Store, location: Location) -> Catalog:
     catalog = SafetensorsCatalog(store, location.path, store.files(sorted(paths.values())), homes)
     index.check_unchanged()
     return catalog
-
-
-def refusal(source: Source) -> str | None:
-    """Say why the format cannot hold a tensor, if it cannot."""
-    if source.name == METADATA or source.name != source.name.encode(errors="replace").decode():
-        return "safetensors cannot hold that name"
-    if source.dtype.bits == 4 and math.prod(source.shape) % 2:
-        return "safetensors holds 4-bit values only in pairs"
-    return None if _code(source.dtype) else f"safetensors has no {source.dtype.name}"
-
-
-def _code(dtype: DType) -> str | None:
-    return _CODES.get(dtype.held_as or dtype.name)
-
-
-def stored_size(shape: Shape, dtype: DType) -> int:
-    return math.prod(shape) * (dtype.bits or 8 * dtype.numpy.itemsize) // 8
-
-
-def write_file(out: BinaryIO, sources: Sequence[Source]) -> None:
-    # With the widest types first, every tensor is aligned for readers that map the file.
-    sources = sorted(sources, key=lambda source: -source.dtype.numpy.itemsize)
-    header: dict[str, Any] = {METADATA: {"format": "pt"}}  # transformers asks for this
-    end = 0
-    for name, shape, dtype, _, _ in sources:
-        start, end = end, end + stored_size(shape, dtype)
-        header[name] = {"dtype": _code(dtype), "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER:
-        raise ValueError("there are too many tensors for one safetensors file; use more shards")
-    out.write(len(text).to_bytes(8, "little") + text)
-    for source in sources:
-        odd = np.empty(0, np.uint8)
-        for block in source.blocks(geometry.whole(source.shape)):
-            data: HostArray = block.view(np.uint8)
-            if source.dtype.bits:
-                data = np.concatenate([odd, data])
-                data, odd = data[: len(data) & ~1 : 2] | data[1::2] << 4, data[len(data) & ~1 :]
-            out.write(data.data)
-
-
-def write_index(out: BinaryIO, shards: dict[str, list[Source]]) -> None:
-    size = sum(stored_size(s.shape, s.dtype) for sources in shards.values() for s in sources)
-    homes = {s.name: os.path.basename(path) for path, sources in shards.items() for s in sources}
-    index = {"metadata": {"total_size": size}, "weight_map": homes}
-    out.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
