@@ -3,11 +3,13 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, Self
 
 from .errors import CheckpointError
+from .locking import locked
 
 
 class Output:
@@ -15,36 +17,42 @@ class Output:
 
     They are put in place in the order of their creation, so the one that makes a checkpoint
     openable must be created last. `existing()` lists the files that they replace, with that one
-    first: no moment then mixes two saves.
+    first: no moment then mixes two saves. Writers to one path take turns to look and to move.
     """
 
     def __init__(self, path: str, existing: Callable[[], list[str]], overwrite: bool) -> None:
         self._path, self._existing, self._overwrite = path, existing, overwrite
         self._created: list[str] = []
+        self._protected: set[str] = set()
 
     def __enter__(self) -> Self:
         folder = os.path.dirname(self._path) or "."
         with self._reporting():
             os.makedirs(folder, exist_ok=True)
-            self._replacing = bool(self.replaced())
+            with locked(self._path):
+                self.replaced()
             self._work = tempfile.mkdtemp(prefix=".gpuckpt-", dir=folder)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if exception[0] is None:
-            with self._reporting():
-                self._commit()
-        else:
-            shutil.rmtree(self._work, ignore_errors=True)
+        self._holds_old_files = False
+        try:
+            if exception[0] is None:
+                with self._reporting(), locked(self._path):
+                    self._commit()
+        finally:
+            if not self._holds_old_files:
+                shutil.rmtree(self._work, ignore_errors=True)
+
+    def protect(self, paths: Iterable[str]) -> None:
+        """Never replace these files, whatever `overwrite` says."""
+        self._protected.update(map(os.path.realpath, paths))
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
         with self._reporting(), open(self._aside("new", path), "wb", buffering=1 << 18) as out:
             self._created.append(path)
             yield out
-            if self._replacing:  # a power cut must not trade old files for unwritten ones
-                out.flush()
-                os.fsync(out.fileno())
 
     def _aside(self, kind: str, path: str) -> str:
         os.makedirs(os.path.join(self._work, kind), exist_ok=True)
@@ -52,20 +60,42 @@ class Output:
 
     def replaced(self) -> list[str]:
         """Return the files that would be replaced, or raise if that is not allowed."""
-        old = self._existing()
-        for path in filter(os.path.isdir, old):
-            raise CheckpointError("a folder is in the way", path)
+        old = list(dict.fromkeys([*self._existing(), *filter(os.path.lexists, self._created)]))
+        for path in old:
+            if os.path.realpath(path) in self._protected:
+                raise CheckpointError("it is part of the source; choose another destination", path)
+            if os.path.isdir(path):
+                raise CheckpointError("a folder is in the way", path)
         if old and not self._overwrite:
             cause = "it already exists; to replace it, give overwrite=True or --overwrite"
             raise CheckpointError(cause, old[0])
         return old
 
     def _commit(self) -> None:
-        moves: list[tuple[str, str]] = []
+        old = self.replaced()
+        arrivals = [(self._aside("new", path), path) for path in self._created]
+        if old:
+            self._prepare_to_replace(old)
+        if len(old) == 1 and old == self._created:
+            os.rename(*arrivals[0])  # in one step, so the path is never empty
+        else:
+            self._move([(path, self._aside("old", path)) for path in old] + arrivals)
+
+    def _prepare_to_replace(self, old: list[str]) -> None:
+        """Give each new file the access of its namesake, or else of the most private old file."""
+        stats = {path: os.stat(path) for path in old if os.path.exists(path)}
+        strictest = min(stats.values(), key=lambda s: (s.st_mode & 0o077).bit_count(), default=None)
+        for path in self._created:
+            with open(self._aside("new", path), "r+b") as file:
+                if model := stats.get(path, strictest):
+                    _copy_access(model, file.fileno())
+                os.fsync(file.fileno())  # a power cut must not trade old files for unwritten ones
+
+    def _move(self, moves: list[tuple[str, str]]) -> None:
+        """Make all of the moves, or undo them. If undoing fails, the hidden folder must stay."""
         started = 0
         try:
-            moves += [(path, self._aside("old", path)) for path in self.replaced()]
-            moves += [(self._aside("new", path), path) for path in self._created]
+            self._holds_old_files = True
             for move in moves:
                 started += 1
                 os.rename(*move)
@@ -73,10 +103,9 @@ class Output:
             for source, target in reversed(moves[:started]):
                 if not os.path.lexists(source):
                     os.rename(target, source)
-            # If undoing fails, the hidden folder stays, since it holds the old files.
-            shutil.rmtree(self._work, ignore_errors=True)
+            self._holds_old_files = False
             raise
-        shutil.rmtree(self._work, ignore_errors=True)
+        self._holds_old_files = False
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -84,3 +113,14 @@ class Output:
             yield
         except OSError as error:
             raise CheckpointError(f"cannot write it: {error.strerror}", self._path) from error
+
+
+def _copy_access(model: os.stat_result, descriptor: int) -> None:
+    own, mode = os.fstat(descriptor), model.st_mode & 0o777
+    if own.st_gid != model.st_gid:
+        try:
+            os.fchown(descriptor, -1, model.st_gid)
+        except OSError:  # the rights of that group must not pass to ours
+            mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    if stat.S_IMODE(own.st_mode) != mode:  # a file system with fixed modes may refuse any change
+        os.fchmod(descriptor, mode)

@@ -11,6 +11,7 @@ from .checkpoint import Path
 from .dtypes import Array, DType, HostArray
 from .execute import Progress
 from .geometry import Box
+from .metadata import checked
 from .sources import Source
 from .writing import Writer
 
@@ -23,6 +24,7 @@ def save(
     partitions: Mapping[str, Sequence[int]] | None = None,
     shards: int = 1,
     overwrite: bool = False,
+    metadata: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Write numpy or CuPy arrays as a checkpoint.
@@ -31,16 +33,14 @@ def save(
 
     `format` is "tf" (V2), "tf-v1" or "safetensors"; by default it is the last if the path ends in
     `.safetensors`, and else the first. `partitions` gives a tensor's number of parts along each
-    axis, and `shards` the number of data files.
+    axis, and `shards` the number of data files. Only safetensors holds `metadata`.
     """
     writer = Writer(path, format, shards, overwrite)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors maps names to arrays, so it cannot be a {type(tensors).__name__}")
     sources = [source_of(name, value) for name, value in tensors.items()]
-    for source in sources:
-        if reason := writer.refusal(source):
-            raise ValueError(f"tensor {source.name!r}: {reason}")
-    writer.write(sources, partitions or {}, progress)
+    metadata = {} if metadata is None else checked(metadata)
+    writer.write(sources, partitions or {}, metadata, progress)
 
 
 def source_of(name: str, value: Any) -> Source:

@@ -8,8 +8,11 @@ import sys
 import termios
 
 import numpy as np
+import pytest
 
 import gpuckpt
+from gpuckpt.cli.terminal import without_secrets
+from tests.servers import http_server
 from tests.support import ROOT, flip
 
 EXAMPLE = ROOT / "examples" / "partitioned"
@@ -80,3 +83,43 @@ def test_a_closed_pipe_is_quiet():
     command = [sys.executable, "-m", "gpuckpt", "ls", EXAMPLE]
     assert subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE).stderr == b""
     os.close(writer)
+
+
+def test_ls_shows_metadata(cli, tmp_path):
+    metadata = {"format": "mlx", "alpha": "16", "note": "\x1b" + "x" * 200}
+    gpuckpt.save(tmp_path / "m.safetensors", {"w": 1}, metadata=metadata)
+    lines = cli("ls", tmp_path)[1].splitlines()
+    assert "metadata alpha = 16" in lines
+    assert rf"metadata note = \x1b{'x' * 99}..." in lines
+    assert json.loads(cli("ls", tmp_path, "--json")[1])["metadata"] == metadata
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hun@ter2", "hun'ter2"])
+def test_no_command_prints_the_secrets_of_a_url(cli, capsys, tmp_path, monkeypatch, password):
+    monkeypatch.chdir(tmp_path)
+    gpuckpt.save("m.safetensors", {"w": 1})
+    commands = """
+        ls URL | ls URL --json | ls URL --graph | verify URL | load URL | show URL w | show URL v
+        | convert URL out --dry-run | diff URL EXAMPLE | ls ABSENT | verify ABSENT | ls UPPER
+        | URL | ls URL URL | ls --jsn=URL EXAMPLE | load URL URL | load EXAMPLE --device URL
+        | load EXAMPLE --dtype URL | show EXAMPLE URL | show EXAMPLE emb URL | convert EXAMPLE URL
+        | convert EXAMPLE out --rules URL | convert EXAMPLE out --partition URL
+        | diff EXAMPLE EXAMPLE --include URL | diff EXAMPLE EXAMPLE --atol URL
+    """
+    with http_server(tmp_path) as server:
+        url = server.url.replace("://", f"://user:{password}@") + "/m.safetensors?sig=a/ter2"
+        absent, upper = url.replace("/m.", "/n."), url.replace("http", "HTTP")
+        words = {"ABSENT": absent, "UPPER": upper, "EXAMPLE": EXAMPLE}
+        for command in commands.split("|"):
+            try:
+                printed = cli(*(words.get(w, w.replace("URL", url)) for w in command.split()))[1:]
+            except SystemExit:
+                printed = capsys.readouterr()
+            assert any(printed), command
+            assert not re.search("hun|ter2|user:", "".join(printed).replace(str(ROOT), "")), command
+
+
+def test_messages_keep_what_is_no_secret():
+    text = "s3://b/m-?????-of-00002: hf://org/repo@main/x, http://host:80/a@b; did you mean 'w'?"
+    assert without_secrets(text) == text
+    assert without_secrets("'s3://key:a/b@bucket/m?x=1': gone") == "'s3://bucket/m': gone"

@@ -1,17 +1,31 @@
 import os
 import re
+import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 import gpuckpt
 from gpuckpt import CheckpointError, Rule
 from gpuckpt.cli import main
 from tests import oracle
 from tests.fixtures import contents
-from tests.support import FIXTURES, FORMATS, ROOT, assert_all_same, assert_same, cast, flip, values
+from tests.support import (
+    FIXTURES,
+    FORMATS,
+    ROOT,
+    V1_TYPES,
+    V2_TYPES,
+    assert_all_same,
+    assert_same,
+    cast,
+    flip,
+    values,
+)
 
 
 @pytest.fixture(params=["usual", "small"])
@@ -24,14 +38,25 @@ def windows(request, monkeypatch):
 @pytest.mark.parametrize("source", FORMATS)
 @pytest.mark.parametrize("format", [*FORMATS, "safetensors"])
 def test_between_formats(tmp_path, source, format, windows):
-    report = gpuckpt.convert(FIXTURES / source, tmp_path / "m", format=format, shards=2)
-    arrays = {name: array for name, (_, array, _) in contents(source).items()}
-    assert_all_same(gpuckpt.load(tmp_path / "m"), {name: arrays[name] for name in report.restored})
-    assert {*report.restored, *report.skipped} == arrays.keys()
-    if format == "safetensors":
-        assert "'whole/string': safetensors has no string" in str(report)
-    elif format == "tf" or source == "tf-v1":
-        assert not report.skipped
+    stored = contents(source)
+    lacking = {
+        "tf": [],
+        "tf-v1": [kind for kind in V2_TYPES if kind not in V1_TYPES],
+        "safetensors": [
+            "string",
+            "complex128",
+            "float8_e4m3b11fnuz",
+            "float4_e2m1fn",  # the fixture has an odd number of them
+            *["int4", "uint4", "int2", "uint2"],
+        ],
+    }
+    out = [name for name, (kind, _, _) in stored.items() if kind in lacking[format]]
+    options = {"format": format, "shards": 2, "exclude": [re.escape(name) for name in out]}
+    report = gpuckpt.convert(FIXTURES / source, tmp_path / "m", **options)
+    arrays = {name: array for name, (_, array, _) in stored.items() if name not in out}
+    assert_all_same(gpuckpt.load(tmp_path / "m"), arrays)
+    assert (report.dropped, report.skipped) == (sorted(out), {})
+    if format != "safetensors":
         assert gpuckpt.open(tmp_path / "m")["whole/qint8"].stored_dtype == "qint8"
 
 
@@ -140,3 +165,72 @@ def test_a_cast_to_what_the_format_lacks_is_refused(tmp_path):
     with pytest.raises(ValueError, match="V1 has no bfloat16; choose another dtype"):
         gpuckpt.convert(FIXTURES / "tf-v1", tmp_path / "m", dtype="bfloat16", format="tf-v1")
     assert not list(tmp_path.iterdir())
+
+
+def remedies(message):
+    return [shlex.split(found) for found in re.findall(r"--\w+ (?:'[^']*'|[^\s,]+)", message)]
+
+
+@pytest.mark.parametrize(("others", "wide"), [({}, "float32"), ({"d": 0.1}, "float64")])
+def test_a_good_checkpoint_is_not_replaced_by_an_empty_one(cli, tmp_path, others, wide):
+    source, good = tmp_path / "in.safetensors", tmp_path / "good.ckpt"
+    gpuckpt.save(source, {"w": np.array([1.5, 3e38], "bfloat16"), **others})
+    gpuckpt.save(good, {"old": 1}, "tf-v1")
+    command = "convert", source, good, "--format", "tf-v1", "--overwrite"
+    status, _, err = cli(*command)
+    assert (status, list(gpuckpt.open(good))) == (2, ["old"])
+    assert f"{source}: tensor 'w': V1 has no bfloat16" in err
+    assert remedies(err) == [["--dtype", wide], ["--format", "tf"]] + [["--exclude", "w"]] * len(
+        others
+    )
+    assert cli(*command, "--exclude", ".*")[0] == 2
+    for remedy in remedies(err)[:2]:
+        assert cli(*command, *remedy)[0] == 0
+        assert cli("diff", source, good, "--ignore-dtype")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["a.b"], ["-x y", "a\n\udcff"], [f"layer.{i}.text" for i in range(500)], list("0123")],
+    ids=["dot", "odd", "many", "like others"],
+)
+def test_the_offered_exclusion_leaves_out_only_what_cannot_be_held(cli, tmp_path, names):
+    gpuckpt.save(tmp_path / "in", {"a_b": 1, "4": 2} | dict.fromkeys(names, "text"))
+    command = "convert", tmp_path / "in", tmp_path / "out.safetensors"
+    status, _, err = cli(*command)
+    assert status == 2
+    assert cli(*command, *remedies(err)[-1])[0] == 0
+    assert list(gpuckpt.open(tmp_path / "out.safetensors")) == ["4", "a_b"]
+
+
+def test_no_exclusion_is_offered_that_would_fail(tmp_path):
+    gpuckpt.save(tmp_path / "in", {"s": "text", "w": 1})
+    with pytest.raises(CheckpointError, match=r"'t': safetensors has no string.*drop the sources"):
+        gpuckpt.convert(tmp_path / "in", tmp_path / "out.safetensors", Rule("s", "t"))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_metadata_is_kept(tmp_path, shards):
+    metadata = {"format": "mlx", "alpha": "16", "note": "é"}
+    save_file({"a": np.ones(2), "b": np.ones(2)}, tmp_path / "in.safetensors", metadata)
+    gpuckpt.convert(
+        tmp_path / "in.safetensors", tmp_path / "out", format="safetensors", shards=shards
+    )
+    found = [safe_open(path, "np").metadata() for path in tmp_path.glob("out/*.safetensors")]
+    assert found == [metadata] * shards
+    gpuckpt.convert(tmp_path / "out", tmp_path / "new.safetensors", metadata={"alpha": "8"})
+    assert safe_open(tmp_path / "new.safetensors", "np").metadata() == {
+        "format": "pt",
+        "alpha": "8",
+    }
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_metadata_is_dropped_only_on_request(cli, tmp_path, format):
+    save_file({"a": np.ones(2)}, tmp_path / "lora.safetensors", {"format": "pt", "alpha": "16"})
+    save_file({"a": np.ones(2)}, tmp_path / "plain.safetensors", {"format": "pt"})
+    command = "convert", tmp_path / "lora.safetensors", tmp_path / "out", "--format", format
+    status, _, err = cli(*command)
+    assert (status, "its metadata 'alpha' would be lost" in err) == (2, True)
+    assert cli(*command, "--drop-metadata")[0] == 0
+    assert gpuckpt.convert(tmp_path / "plain.safetensors", tmp_path / "m", format=format).restored

@@ -6,6 +6,7 @@ import pytest
 import gpuckpt
 from gpuckpt.formats.slices import FULL
 from tests.handmade import sized, write_v1
+from tests.servers import http_server
 from tests.support import FIXTURES, flip
 
 NAN, INF = np.nan, np.inf
@@ -122,6 +123,32 @@ def test_a_difference_deep_in_a_large_tensor(diff):
     assert diff({"w": a}, {"w": b}, "--ignore-dtype")[1][0].startswith(
         "w: 1 of 1,500,000 values differ"
     )
+
+
+def test_metadata_is_compared(cli, tmp_path):
+    a, b, bare = tmp_path / "a.safetensors", tmp_path / "b.safetensors", tmp_path / "bare"
+    gpuckpt.save(a, {"w": 1}, metadata={"alpha": "16", "rank": "4"})
+    gpuckpt.save(b, {"w": 1}, metadata={"alpha": "32", "rank": "4", "format": "mlx"})
+    status, out, _ = cli("diff", a, b)
+    assert status == 1
+    assert out.splitlines() == [
+        "metadata alpha: '16' became '32'",
+        "metadata format: nothing became 'mlx'",
+        "0 of 1 tensor differ; the metadata differs in 2 keys",
+    ]
+    assert cli("diff", a, b, "--ignore-metadata")[0] == cli("diff", a, b, "--include", "w")[0] == 0
+    gpuckpt.save(bare, {"w": 1})
+    gpuckpt.save(b, {"w": 1}, overwrite=True)
+    assert (cli("diff", a, bare)[0], cli("diff", b, bare)[0]) == (1, 0)
+
+
+def test_diff_prints_no_secret_of_a_url(cli, tmp_path):
+    for name in "ab":
+        gpuckpt.save(tmp_path / f"{name}.safetensors", {name: 1})
+    with http_server(tmp_path) as server:
+        secret = server.url.replace("://", "://user:hunter2@") + "/{}.safetensors?sig=hunter3"
+        out = cli("diff", secret.format("a"), secret.format("b"))[1]
+    assert out.splitlines()[:2] == [f"{n}: only in {server.url}/{n}.safetensors" for n in "ab"]
 
 
 def test_show_draws_an_irregular_tiling(cli):

@@ -184,3 +184,55 @@ def test_a_save_is_not_hidden_by_an_older_one(tmp_path):
 def test_tensors_must_be_a_flat_mapping(tmp_path, tensors, message):
     with pytest.raises(TypeError, match=message):
         gpuckpt.save(tmp_path / "m", tensors)
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.bin", "m.gguf", "m.npz", "m.weights.h5", "m.PTH"])
+def test_another_formats_suffix_needs_a_format(tmp_path, name):
+    with pytest.raises(ValueError, match="named for a format that gpuckpt does not write"):
+        gpuckpt.save(tmp_path / name, NEW)
+    assert not os.listdir(tmp_path)
+    gpuckpt.save(tmp_path / name, NEW, "tf")
+    assert_all_same(gpuckpt.load(tmp_path / name), NEW)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "error", "message"),
+    [
+        ("m", {"alpha": "16"}, ValueError, "'alpha': format 'tf' holds no metadata"),
+        ("m.safetensors", {"alpha": 16}, TypeError, "'alpha'.*not str to int"),
+        ("m.safetensors", ["alpha"], TypeError, "cannot be a list"),
+        ("m.safetensors", {"a": "\udcff"}, ValueError, "only valid Unicode"),
+        ("m.safetensors", {"DCP_SHARDING_INFO": "{}"}, ValueError, "layout of DCP's slices"),
+    ],
+)
+def test_metadata_that_cannot_be_written(tmp_path, name, metadata, error, message):
+    with pytest.raises(error, match=message):
+        gpuckpt.save(tmp_path / name, NEW, metadata=metadata)
+    assert not os.listdir(tmp_path)
+
+
+def test_v1_shards_do_not_take_the_place_of_v2_data(tmp_path):
+    gpuckpt.save(tmp_path / "m", OLD, shards=2)
+    with pytest.raises(ValueError, match="would pass for V2's data files"):
+        gpuckpt.save(tmp_path / "m.data", NEW, "tf-v1", shards=2)
+    assert_all_same(gpuckpt.load(tmp_path / "m"), OLD)
+
+
+def test_overwriting_a_variant_removes_its_index(tmp_path):
+    gpuckpt.save(tmp_path / "m.fp16.safetensors", OLD, shards=2)
+    index = tmp_path / "m.fp16.safetensors.index.json"
+    index.rename(tmp_path / "m.safetensors.index.fp16.json")
+    gpuckpt.save(tmp_path / "m.fp16.safetensors", NEW, overwrite=True)
+    assert os.listdir(tmp_path) == ["m.fp16.safetensors"]
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "safetensors"])
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_overwriting_keeps_the_mode(tmp_path, format, before, after, mode):
+    path = tmp_path / ("m.safetensors" if format == "safetensors" else "m")
+    gpuckpt.save(path, OLD, format, shards=before)
+    for file in tmp_path.iterdir():
+        file.chmod(mode)
+    gpuckpt.save(path, NEW, format, shards=after, overwrite=True)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {mode}

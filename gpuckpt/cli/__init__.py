@@ -6,17 +6,23 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __version__
-from ..errors import CheckpointError, DeviceError
+from ..errors import CheckpointError, DeviceError, printable
 from . import convert, diff, doctor, load, ls, show, verify
-from .terminal import COULD_NOT_RUN, complain
+from .terminal import COULD_NOT_RUN, complain, without_secrets
 
 _COMMANDS = (load, ls, show, verify, diff, convert, doctor)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(without_secrets(message)))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="gpuckpt",
         description="Restore sharded, sliced checkpoints straight into GPU memory.",
         epilog="Exit status: 0 success, 1 damage or a difference found, 2 could not run.",

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=FLOATS, help="cast the floating-point tensors")
     add_filters(parser)
+    parser.add_argument("--drop-metadata", action="store_true", help="leave out the metadata")
     parser.add_argument("--shards", type=int, default=1, help="the number of data files")
     parser.add_argument(
         "--partition",
@@ -49,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.rules,
             arguments.dtype,
             partitions=dict(arguments.partition),
+            metadata={} if arguments.drop_metadata else None,
             verify=not arguments.no_verify,
             progress=progress,
             **{name: getattr(arguments, name) for name in same},

@@ -2,15 +2,18 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from .. import checkpoint
 from ..comparing import compare
 from ..errors import printable
 from ..execute import Progress
+from ..metadata import significant
 from ..sources import Source, reporting
 from ..text import counted
-from .terminal import FOUND, OK, add_filters, add_path, progress_bar
+from .terminal import FOUND, OK, add_filters, add_path, progress_bar, without_secrets
+
+_WIDEST = 60  # characters of a metadata value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--atol", type=_tolerance, default=0.0, help="absolute tolerance")
     parser.add_argument("--rtol", type=_tolerance, default=0.0, help="tolerance relative to b")
     parser.add_argument("--ignore-dtype", action="store_true", help="compare only the values")
+    parser.add_argument("--ignore-metadata", action="store_true", help="compare only the tensors")
 
 
 def _tolerance(text: str) -> float:
@@ -31,11 +35,14 @@ def _tolerance(text: str) -> float:
 def run(arguments: argparse.Namespace) -> int:
     from ..contents import Contents
     from ..filters import check_patterns, name_filter
+    from ..formats.object_graph import KEY
+    from ..graph_following import graph_for, has_graph
     from ..rules import as_rules
 
     patterns = arguments.include, arguments.exclude
     with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:
-        a = Contents(first, as_rules(arguments.rules)).sources
+        rules = as_rules(arguments.rules)
+        a = Contents(first, rules).sources
         b = Contents(second).sources
         check_patterns([*a, *b], first.path, *patterns)
 
@@ -44,13 +51,36 @@ def run(arguments: argparse.Namespace) -> int:
 
         skip = name_filter(*patterns, is_state if arguments.drop_optimizer else None)
         names = [name for name in sorted({*a, *b}) if not skip(name)]
+        if KEY in names and KEY in a and KEY in b and has_graph(first) and has_graph(second):
+            # The graphs are compared for what they say of these tensors, as `convert` edits them.
+            a[KEY] = graph_for(first, rules, a.keys() & names) or a[KEY]
+            b[KEY] = graph_for(second, (), b.keys() & names) or b[KEY]
         with progress_bar("diff") as progress:
             findings = list(_findings(names, a, b, arguments, progress))
     for name, text, _ in findings:
         print(printable(f"{name}: {text}"))
+    changes = []
+    if not (arguments.ignore_metadata or arguments.include):
+        changes = list(_changes(significant(first.metadata), significant(second.metadata)))
+    for change in changes:
+        print(printable(change))
     different = len({name for name, _, counts in findings if counts})
-    print(f"{different:,} of {counted(len(names), 'tensor')} differ")
-    return FOUND if different else OK
+    also = f"; the metadata differs in {counted(len(changes), 'key')}" if changes else ""
+    print(f"{different:,} of {counted(len(names), 'tensor')} differ{also}")
+    return FOUND if different or changes else OK
+
+
+def _changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[str]:
+    for key in sorted({*a, *b}):
+        if a.get(key) != b.get(key):
+            old, new = _shown(a.get(key)), _shown(b.get(key))
+            yield f"metadata {key}: {old} became {new}"
+
+
+def _shown(value: str | None) -> str:
+    if value is None:
+        return "nothing"
+    return f"'{value}'" if len(value) <= _WIDEST else f"'{value[:_WIDEST]}...'"
 
 
 def _findings(
@@ -64,7 +94,8 @@ def _findings(
     a = {source.name: source for source in reporting([a[n] for n in names if n in a], progress)}
     for name in names:
         if name not in a or name not in b:
-            yield name, f"only in {arguments.a if name in a else arguments.b}", True
+            where = without_secrets(arguments.a if name in a else arguments.b)
+            yield name, f"only in {where}", True
             continue
         left, right = a[name], b[name]
         if left.dtype.numpy != right.dtype.numpy and not arguments.ignore_dtype:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +12,11 @@ from ..execute import Progress
 from ..text import counted
 
 OK, FOUND, COULD_NOT_RUN = 0, 1, 2
+
+# A password may hold a slash, but a colon before digits and a slash is a port's.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:]*:(?![0-9]+/)[^\s?]*@|[^/]*@)")
+# A run of question marks is no query: it stands for the numbers of V1's shards.
+_QUERY = re.compile(r"(://\S*?)(?<!\?)[?#](?!\?)\S*?(?=['\":,;)]*(?:\s|$))")
 
 
 def add_path(parser: argparse.ArgumentParser, name: str = "path") -> None:
@@ -25,8 +31,14 @@ def add_filters(parser: argparse.ArgumentParser, rules_apply_to: str = "the sour
     parser.add_argument("--drop-optimizer", action="store_true", help="leave out optimizer state")
 
 
+def without_secrets(text: str) -> str:
+    """Take the user name, password and query out of each URL in a text that quotes arguments."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
 def complain(message: object) -> None:
-    print(f"gpuckpt: {printable(str(message))}", file=sys.stderr)
+    # A URL can arrive where none is expected, as a tensor's name or a rules file.
+    print(f"gpuckpt: {printable(without_secrets(str(message)))}", file=sys.stderr)
 
 
 def note_inferred(ckpt: Checkpoint, names: Iterable[str]) -> None:

@@ -1,0 +1,129 @@
+"""Writers that save to one path at the same moment, and writers that are killed."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpuckpt
+from tests.support import FORMATS, ROOT
+
+WRITERS = 3
+LAYOUTS = [(format, shards) for format in [*FORMATS, "safetensors"] for shards in (1, 3)]
+# It runs in other processes too, which need not import this module and all that pytest has loaded.
+RACER = """
+import os, time, gpuckpt
+
+def race(path, format, shards, overwrite, number, barrier):
+    def meet(done, total):
+        if done == total:
+            barrier.wait(30)
+    try:
+        tensors = dict.fromkeys("abc", number)
+        gpuckpt.save(path, tensors, format, shards=shards, overwrite=overwrite, progress=meet)
+    except gpuckpt.CheckpointError as error:
+        return str(error)
+
+def dawdle(rename):
+    return lambda *move: (time.sleep(0.002), rename(*move))
+
+def slow_down():
+    os.rename = dawdle(os.rename)
+"""
+
+
+def path_in(folder, format):
+    return folder / ("m.safetensors" if format == "safetensors" else "m")
+
+
+@pytest.fixture(scope="module")
+def racer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("racer")
+    (folder / "racer.py").write_text(RACER)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield __import__("racer")
+
+
+@pytest.fixture(scope="module", params=["threads", "processes"])
+def crowd(request, racer):
+    """Workers and their barrier. Their renames are slow, so an unguarded race is always lost."""
+    if request.param == "threads":
+        with ThreadPoolExecutor(WRITERS) as pool, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "rename", racer.dawdle(os.rename))
+            yield pool, threading.Barrier(WRITERS)
+    else:
+        context = multiprocessing.get_context("spawn")
+        with (
+            ProcessPoolExecutor(WRITERS, context, racer.slow_down) as pool,
+            context.Manager() as manager,
+        ):
+            yield pool, manager.Barrier(WRITERS)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    "layouts",
+    [*([layout] * WRITERS for layout in LAYOUTS), [("tf", 2), ("tf-v1", 1), ("tf-v1", 3)]],
+    ids=lambda layouts: str(sorted(set(layouts))),
+)
+def test_one_writer_wins_whole(tmp_path, racer, crowd, layouts, overwrite):
+    pool, barrier = crowd
+    for turn in range(3):
+        path = path_in(tmp_path / str(turn), layouts[0][0])
+        jobs = [
+            pool.submit(racer.race, path, *layout, overwrite, number, barrier)
+            for number, layout in enumerate(layouts)
+        ]
+        errors = [job.result() for job in jobs]
+        (winner,) = {int(array) for array in gpuckpt.load(path).values()}
+        assert errors[winner] is None
+        refused = [error for error in errors if error]
+        assert len(refused) == (0 if overwrite else WRITERS - 1)
+        assert all("already exists" in error for error in refused)
+        format, shards = layouts[winner]
+        alone = path_in(tmp_path / f"alone{turn}", format)
+        gpuckpt.save(alone, dict.fromkeys("abc", winner), format, shards=shards)
+        assert sorted(os.listdir(path.parent)) == sorted(os.listdir(alone.parent))
+
+
+KILLED = """
+import os, sys, gpuckpt
+rename = os.rename
+def die(*move):
+    if sys.argv[3] == "after":
+        rename(*move)
+    os.kill(os.getpid(), 9)
+os.rename = die
+gpuckpt.save(sys.argv[1], {"w": 2}, sys.argv[2], overwrite=True)
+"""
+
+
+@pytest.mark.parametrize("format", ["tf-v1", "safetensors"])
+@pytest.mark.parametrize(("moment", "value"), [("before", 1), ("after", 2)])
+def test_a_kill_leaves_one_whole_file_and_blocks_nobody(tmp_path, format, moment, value):
+    path = path_in(tmp_path, format)
+    gpuckpt.save(path, {"w": 1}, format)
+    done = subprocess.run([sys.executable, "-c", KILLED, path, format, moment], cwd=ROOT)
+    assert done.returncode == -signal.SIGKILL
+    assert gpuckpt.load(path)["w"] == value
+    gpuckpt.save(path, {"w": 3}, format, overwrite=True)
+    assert gpuckpt.load(path)["w"] == 3
+    assert [file for file in tmp_path.iterdir() if file.is_file()] == [path]
+
+
+def test_a_file_system_without_locks_can_be_written(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with pytest.warns(UserWarning, match="has no locks"):
+        gpuckpt.save(tmp_path / "m.safetensors", {"w": np.ones(1)})
+    assert os.listdir(tmp_path) == ["m.safetensors"]
