@@ -9,27 +9,33 @@ import zlib
 from collections.abc import Iterator
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_REMOVED = (errno.ENOENT, errno.ESTALE)
+
+
+def hidden_prefix(path: str) -> str:
+    """Return how the hidden files that serve `path` begin. Its own name may be too long for it."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".gpuckpt-{zlib.crc32(os.fsencode(name.casefold())):08x}-")
 
 
 @contextlib.contextmanager
-def locked(path: str) -> Iterator[None]:
-    """Hold the lock of `path`, a hidden file beside it that exists only meanwhile.
+def locked(path: str) -> Iterator[bool]:
+    """Hold the lock of `path`, a hidden file beside it, and say whether its file system has locks.
 
     The kernel frees the lock of a killed holder, and the next holder removes its file. Locking the
     folder would need no file, but NFS shows such a lock to no other host.
     """
-    folder, name = os.path.split(path)
-    digest = zlib.crc32(os.fsencode(name.casefold()))  # the name itself may be too long to extend
-    lock = os.path.join(folder, f".gpuckpt-{digest:08x}.lock")
+    lock = hidden_prefix(path) + "lock"
     while True:
         descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             with contextlib.suppress(OSError):  # the next writer may be another user
                 os.fchmod(descriptor, 0o666)
-            if not _acquire(descriptor, lock):
-                continue
+            has_locks = _acquire(descriptor, path)
+            if has_locks and not _is_at(descriptor, lock):
+                continue  # its last holder has removed this file, so others will not wait for it
             try:
-                yield
+                yield has_locks
             finally:
                 with contextlib.suppress(OSError):
                     os.unlink(lock)
@@ -40,17 +46,23 @@ def locked(path: str) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _acquire(descriptor: int, lock: str) -> bool:
-    """Wait for the lock, and say whether it counts: its last holder may have removed the file."""
+def _acquire(descriptor: int, path: str) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        return os.path.samestat(os.fstat(descriptor), os.stat(lock))
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ESTALE):
+        if error.errno in _NO_LOCKS:
+            message = f"{path}: its file system has no locks, so let one writer save at a time"
+            warnings.warn(message, stacklevel=1)
             return False
-        if error.errno not in _NO_LOCKS:
+        if error.errno not in _REMOVED:
             raise
-    folder = os.path.dirname(lock) or "."
-    message = f"{folder}: its file system has no locks, so save to a path one writer at a time"
-    warnings.warn(message, stacklevel=1)
     return True
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError as error:
+        if error.errno not in _REMOVED:
+            raise
+        return False

@@ -1,6 +1,7 @@
 """Writes a set of files so that they appear together, or not at all."""
 
 import contextlib
+import glob
 import os
 import shutil
 import stat
@@ -8,8 +9,9 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, Self
 
+from . import exchanging
 from .errors import CheckpointError
-from .locking import locked
+from .locking import hidden_prefix, locked
 
 
 class Output:
@@ -26,23 +28,33 @@ class Output:
         self._protected: set[str] = set()
 
     def __enter__(self) -> Self:
-        folder = os.path.dirname(self._path) or "."
+        folder, prefix = os.path.split(hidden_prefix(self._path))
         with self._reporting():
-            os.makedirs(folder, exist_ok=True)
-            with locked(self._path):
+            os.makedirs(folder or ".", exist_ok=True)
+            with self._turn():
                 self.replaced()
-            self._work = tempfile.mkdtemp(prefix=".gpuckpt-", dir=folder)
+            # Spelled like the destination: an absolute path would resolve ".." before links.
+            made = tempfile.mkdtemp(prefix=prefix, dir=folder or ".")
+            self._work = os.path.join(folder, os.path.basename(made))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._holds_old_files = False
         try:
             if exception[0] is None:
-                with self._reporting(), locked(self._path):
+                with self._reporting(), self._turn():
                     self._commit()
         finally:
-            if not self._holds_old_files:
+            if not exchanging.is_unfinished(self._work):
                 shutil.rmtree(self._work, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with locked(self._path) as is_alone:
+            if is_alone:
+                for work in glob.glob(glob.escape(hidden_prefix(self._path)) + "*"):
+                    if exchanging.is_unfinished(work):
+                        exchanging.recover(work, self._existing())
+            yield
 
     def protect(self, paths: Iterable[str]) -> None:
         """Never replace these files, whatever `overwrite` says."""
@@ -50,13 +62,12 @@ class Output:
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
-        with self._reporting(), open(self._aside("new", path), "wb", buffering=1 << 18) as out:
-            self._created.append(path)
-            yield out
-
-    def _aside(self, kind: str, path: str) -> str:
-        os.makedirs(os.path.join(self._work, kind), exist_ok=True)
-        return os.path.join(self._work, kind, os.path.basename(path))
+        new = exchanging.new_file(self._work, path)
+        with self._reporting():
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            with open(new, "wb", buffering=1 << 18) as out:
+                self._created.append(path)
+                yield out
 
     def replaced(self) -> list[str]:
         """Return the files that would be replaced, or raise if that is not allowed."""
@@ -73,39 +84,23 @@ class Output:
 
     def _commit(self) -> None:
         old = self.replaced()
-        arrivals = [(self._aside("new", path), path) for path in self._created]
         if old:
             self._prepare_to_replace(old)
-        if len(old) == 1 and old == self._created:
-            os.rename(*arrivals[0])  # in one step, so the path is never empty
+        if len(self._created) == 1 and old in ([], self._created):
+            (path,) = self._created
+            os.rename(exchanging.new_file(self._work, path), path)  # so the path is never empty
         else:
-            self._move([(path, self._aside("old", path)) for path in old] + arrivals)
+            exchanging.exchange(self._work, old, self._created)
 
     def _prepare_to_replace(self, old: list[str]) -> None:
         """Give each new file the access of its namesake, or else of the most private old file."""
         stats = {path: os.stat(path) for path in old if os.path.exists(path)}
         strictest = min(stats.values(), key=lambda s: (s.st_mode & 0o077).bit_count(), default=None)
         for path in self._created:
-            with open(self._aside("new", path), "r+b") as file:
+            with open(exchanging.new_file(self._work, path), "r+b") as file:
                 if model := stats.get(path, strictest):
                     _copy_access(model, file.fileno())
                 os.fsync(file.fileno())  # a power cut must not trade old files for unwritten ones
-
-    def _move(self, moves: list[tuple[str, str]]) -> None:
-        """Make all of the moves, or undo them. If undoing fails, the hidden folder must stay."""
-        started = 0
-        try:
-            self._holds_old_files = True
-            for move in moves:
-                started += 1
-                os.rename(*move)
-        except BaseException:
-            for source, target in reversed(moves[:started]):
-                if not os.path.lexists(source):
-                    os.rename(target, source)
-            self._holds_old_files = False
-            raise
-        self._holds_old_files = False
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

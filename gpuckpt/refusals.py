@@ -50,7 +50,8 @@ def of_tensors(
         remedies.append(f"give --dtype {wide}")
     holders = [format for format, other in WRITERS.items() if not any(map(other.refusal, tensors))]
     if holders:
-        remedies.append(f"write --format {holders[0]}")
+        elsewhere = " under another name" if writer.files.suffix else ""
+        remedies.append(f"write --format {holders[0]}{elsewhere}")
     # With nothing else to write, excluding them would be no remedy.
     if len(refused) < len(tensors):
         pattern = exclusion(refused)

@@ -130,6 +130,13 @@ def test_slots_and_tables_follow_a_renaming(tf, tmp_path):
     assert not any(node.slot_variables for node in graph_of(tf, tmp_path / "bare").nodes)
 
 
+def test_diff_finds_a_renamed_copy_equal(tf, tmp_path, cli):
+    source = objects(tf, a=1.0).write(str(tmp_path / "in"))
+    (tmp_path / "r.toml").write_text("[[rule]]\nsource = '(.*)'\ntarget = 'net/\\1'")
+    for command in ("convert", "diff"):
+        assert cli(command, source, tmp_path / "out", "--rules", tmp_path / "r.toml")[0] == 0
+
+
 def test_the_graph_needs_no_flag_to_stay_out_of_safetensors(tf, tmp_path):
     source = objects(tf, a=1.0).write(str(tmp_path / "in"))
     report = gpuckpt.convert(source, tmp_path / "a.safetensors")

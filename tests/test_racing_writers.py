@@ -119,6 +119,53 @@ def test_a_kill_leaves_one_whole_file_and_blocks_nobody(tmp_path, format, moment
     assert [file for file in tmp_path.iterdir() if file.is_file()] == [path]
 
 
+KILLED_MIDWAY = """
+import os, sys, gpuckpt
+rename, turns = os.rename, iter(range(int(sys.argv[3]) - 1))
+def rename_or_die(*move):
+    rename(*move)
+    if next(turns, None) is None:
+        os.kill(os.getpid(), 9)
+os.rename = rename_or_die
+gpuckpt.save(sys.argv[1], {"a": 2, "b": 2}, sys.argv[2], shards=2, overwrite=True)
+"""
+
+
+def kill_after(renames, path, format):
+    command = [sys.executable, "-c", KILLED_MIDWAY, path, format, str(renames)]
+    assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "safetensors"])
+def test_a_killed_writers_first_shard_blocks_nobody(tmp_path, format):
+    path = path_in(tmp_path, format)
+    kill_after(1, path, format)
+    gpuckpt.save(path, {"c": 3}, format)
+    assert gpuckpt.load(tmp_path) == {"c": 3}
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(("renames", "value"), [(1, 1), (3, 1), (5, 1), (6, 2)])
+def test_the_next_writer_undoes_half_an_overwrite(tmp_path, renames, value):
+    gpuckpt.save(tmp_path / "m", {"a": 1, "b": 1}, shards=2)
+    kill_after(renames, tmp_path / "m", "tf")
+    with pytest.raises(gpuckpt.CheckpointError, match="already exists"):
+        gpuckpt.save(tmp_path / "m", {"c": 3})
+    assert gpuckpt.load(tmp_path) == {"a": value, "b": value}
+    assert len(os.listdir(tmp_path)) == 3
+
+
+def test_undoing_spares_what_another_program_wrote_since(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"a": 1, "b": 1}, shards=2)
+    kill_after(4, tmp_path / "m", "tf")
+    gpuckpt.save(tmp_path / "other" / "m", {"c": 3, "d": 3}, shards=2)
+    for file in (tmp_path / "other").iterdir():
+        file.rename(tmp_path / file.name)
+    with pytest.raises(gpuckpt.CheckpointError, match="already exists"):
+        gpuckpt.save(tmp_path / "m", {})
+    assert gpuckpt.load(tmp_path / "m") == {"c": 3, "d": 3}
+
+
 def test_a_file_system_without_locks_can_be_written(tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")

@@ -42,8 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     patterns = arguments.include, arguments.exclude
     with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:
         rules = as_rules(arguments.rules)
-        a = Contents(first, rules).sources
-        b = Contents(second).sources
+        made = Contents(first, rules)
+        a, b = made.sources, Contents(second).sources
+        if KEY in b:  # `convert` keeps the graph's name, whatever the rules say
+            a = {KEY if made.report.restored.get(n) == (KEY,) else n: a[n] for n in a}
         check_patterns([*a, *b], first.path, *patterns)
 
         def is_state(name: str) -> bool:
@@ -91,7 +93,8 @@ def _findings(
     progress: Progress | None,
 ) -> Iterator[tuple[str, str, bool]]:
     """Yield (name, finding, whether it counts as a difference)."""
-    a = {source.name: source for source in reporting([a[n] for n in names if n in a], progress)}
+    own = [name for name in names if name in a]
+    a = dict(zip(own, reporting([a[name] for name in own], progress)))
     for name in names:
         if name not in a or name not in b:
             where = without_secrets(arguments.a if name in a else arguments.b)
