@@ -159,6 +159,8 @@ class _RemoteFile(File):
         self.size, self.fault, self.request_bytes = 0, None, store.request_bytes
         if info and info["type"] != "directory":
             self.size = info["size"]
+        elif store.refuses(path):
+            self.fault = "the server answers 403: access is denied, or the file is missing"
         else:
             self.fault = "the file is missing; upload all of the checkpoint's files"
         head = bytes(info.get("head", b"")) if info else b""  # what came with the description

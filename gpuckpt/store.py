@@ -44,6 +44,10 @@ class Store:
         """Return a checkpoint's files. Only the first few stay open, as there may be thousands."""
         return [File(path, keep_open=index < _KEPT_OPEN) for index, path in enumerate(paths)]
 
+    def refuses(self, path: str) -> bool:
+        """Say whether a path only seems absent, because the store would not tell."""
+        return False
+
     def spelled(self, path: str) -> str:
         """Return what opens a path afresh, with any secrets that the store has kept out of it."""
         return path

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -17,6 +18,7 @@ import fsspec.asyn
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
+from . import redirects
 from .errors import CheckpointError
 from .files import flat_views
 from .formats import names
@@ -49,6 +51,7 @@ class WebStore(RemoteStore):
         secrets = {"password": unquote(url.password or ""), "query": url.query}
         super().__init__(HTTPFileSystem(**options), {**options, "url": secrets})
         self._url = url
+        self._refused: set[str] = set()
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if not self._known and not self._url.query and not path.endswith("/"):
@@ -64,6 +67,9 @@ class WebStore(RemoteStore):
             return []
         found = self.map(self._info, [os.path.join(folder, name) for name in _USUAL])
         return sorted(name for name, info in zip(_USUAL, found) if info)
+
+    def refuses(self, path: str) -> bool:
+        return path in self._refused
 
     def spelled(self, path: str) -> str:
         inside = urlsplit(path.replace("?", "%3F").replace("#", "%23")).path
@@ -81,6 +87,7 @@ class WebStore(RemoteStore):
                 return None
             # A bucket answers 403 for what is absent, unless the caller may list it.
             if reply.status == 403:
+                self._refused.add(path)
                 if path.endswith(self._url.path):
                     self.caveat = "; the server answers 403, for a lack of access or of the file"
                 return None
@@ -126,15 +133,16 @@ class WebStore(RemoteStore):
 
         async def request() -> _T:
             session = await self.filesystem.set_session()
+            get = partial(redirects.get, session, self.filesystem.client_kwargs, target, options)
             for delay in _DELAYS:
                 try:
-                    async with session.get(target, **options) as reply:
+                    async with get() as reply:
                         if reply.status not in _TRANSIENT:
                             return await use(reply)
                 except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError):
                     pass
                 await asyncio.sleep(delay)
-            async with session.get(target, **options) as reply:
+            async with get() as reply:
                 return await use(reply)
 
         running = asyncio.run_coroutine_threadsafe(request(), self.filesystem.loop)

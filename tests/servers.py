@@ -20,6 +20,9 @@ class Faults:
     rate: float = math.inf  # bytes a second, for each connection
     absent: int = 404
     stamp: str = "ETag"  # the header that tells versions apart
+    forbidden: str | None = None  # the end of the paths that get a 403
+    moved: dict = field(default_factory=dict)  # from the start of a path to what replaces it
+    seen: list = field(default_factory=list)  # the path and the headers of each request, as text
     requests: int = 0
     sent: int = 0
     last_target: str = ""
@@ -36,7 +39,13 @@ class _Handler(BaseHTTPRequestHandler):
         faults = self.server.faults
         faults.requests += 1
         faults.last_target = self.path
+        faults.seen.append(f"{self.path}\n{self.headers}")
         time.sleep(faults.delay)
+        if faults.forbidden and self.path.endswith(faults.forbidden):
+            return self.head(403, {}, 0)
+        for old, new in faults.moved.items():
+            if self.path.startswith(old):
+                return self.head(302, {"Location": new + urlsplit(self.path).path[len(old) :]}, 0)
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         span = asked and (int(asked[1]), int(asked[2]))
         fault = faults.plan.pop(0) if span and span[1] - span[0] > _LARGE and faults.plan else None
