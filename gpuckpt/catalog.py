@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from . import hub_cache
 from .crc import CRC32C, Crc
 from .dtypes import DType, HostArray
 from .errors import CheckpointError
@@ -104,6 +105,8 @@ class Catalog(ABC):
     has_checksums = True
     store: Store = LOCAL
     metadata: Mapping[str, Any] = {}
+    # Whether the metadata has a checksum of all the data, which ties the files to one save.
+    stamp_covers_data = False
 
     @abstractmethod
     def entry(self, name: str) -> Entry:
@@ -123,7 +126,21 @@ class Catalog(ABC):
 
     def audit(self) -> list[CheckpointError]:
         """Make the checks of whole files that are too slow for a load. Returns the faults."""
-        return []
+        return attempt_each(self.store, hub_cache.check_digest, self.files)[1]
+
+    @property
+    def stamp(self) -> bytes:
+        """A digest of the stored metadata, or nothing. Copies of a checkpoint have the same."""
+        return b""
+
+    @property
+    def may_mix_saves(self) -> bool:
+        """Whether a file from another save of the same model would pass every check."""
+        return len(self.files) > 1 and not self.stamp_covers_data
+
+    def holders(self, name: str) -> Sequence[File]:
+        """Return the files that list a tensor, in a format whose files each have their own list."""
+        return ()
 
     def is_inferred(self, name: str) -> bool:
         """Say whether a tensor's shape is only the bounds of the slices that were found."""

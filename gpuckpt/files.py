@@ -1,5 +1,6 @@
 """The seam to storage: a file has a size and fills buffers from a position."""
 
+import errno
 import io
 import os
 import stat
@@ -88,6 +89,21 @@ class File:
         buffer = bytearray(size)
         self.read_into(offset, [buffer], size)
         return bytes(buffer)
+
+    def hole_after(self, offset: int) -> tuple[int, int] | None:
+        """Return the first range from `offset` on for which the file system stores nothing."""
+        if offset >= self.size or self.remote:
+            return None
+        start = self.size
+        try:
+            descriptor = self._descriptor or self._open()
+            start = os.lseek(descriptor.fileno(), offset, os.SEEK_HOLE)
+            if start >= self.size:
+                return None
+            return start, os.lseek(descriptor.fileno(), start, os.SEEK_DATA)
+        except OSError as error:
+            # ENXIO says that no data follows. Some file systems know nothing of holes.
+            return (start, self.size) if error.errno == errno.ENXIO and start < self.size else None
 
     def check_unchanged(self) -> None:
         """Raise if the bytes read so far may come from two versions of the file."""

@@ -7,13 +7,13 @@ then exchange those checksums, and every rank combines them into the stored one.
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import geometry
 from .catalog import PARTIAL, Catalog, Entry, Extent, Piece
 from .errors import CheckpointError
+from .fingerprint import Fingerprint, difference, fingerprint
 from .geometry import Box
 from .plan import Plan, Request
 from .stream import checksum_error
@@ -48,11 +48,20 @@ class Team(NamedTuple):
             values[:] = [value for _, (_, theirs) in answers for value in theirs]
 
 
+class _Needs(NamedTuple):
+    """What one rank tells the others before anything is written."""
+
+    path: str
+    fingerprint: Fingerprint
+    extents: Mapping[_Key, tuple[int, _Range]]  # each one's checksum, and the range that is read
+
+
 class SharedChecksums:
     """One rank's part in verifying the extents that several ranks read."""
 
     def __init__(self, catalog: Catalog, requests: Sequence[Request]) -> None:
         self._catalog, self._requests = catalog, requests
+        self._fingerprint = fingerprint(catalog)
         self._numbers = {file: number for number, file in enumerate(catalog.files)}
         self._needs: dict[_Key, tuple[int, _Range]] = {}
         self._extents: dict[_Key, tuple[Extent, str]] = {}
@@ -72,20 +81,23 @@ class SharedChecksums:
 
     def needs(self) -> Any:
         """Return what the other ranks must know of this one's reads."""
-        files = [(os.path.basename(file.path), file.size) for file in self._catalog.files]
-        return files, self._needs
+        return _Needs(self._catalog.path, self._fingerprint, self._needs)
 
-    def narrowed(self, everyone: Sequence[Any]) -> list[Request]:
-        """Return the requests, with each extent that can be shared cut down to this rank's part."""
-        different = CheckpointError(
-            "the ranks have opened different checkpoints", self._catalog.path
-        )
-        if any(files != everyone[0][0] for files, _ in everyone):
-            raise different
+    def narrowed(self, everyone: Sequence[_Needs]) -> list[Request]:
+        """Return the requests, with each extent that can be shared cut down to this rank's part.
+
+        Raises if the ranks have opened different checkpoints, even if there are no requests.
+        """
+        for other in everyone:
+            if cause := difference(self._catalog, self._fingerprint, other.fingerprint):
+                raise self._different(other, cause)
         for key, (checksum, own) in self._needs.items():
-            theirs = {needs[key] for _, needs in everyone if key in needs}
-            if any(other != checksum for other, _ in theirs):
-                raise different
+            theirs = set()
+            for other in everyone:
+                if need := other.extents.get(key):
+                    if need[0] != checksum:
+                        raise self._different(other, f"tensor '{self._extents[key][1]}' differs")
+                    theirs.add(need)
             ranges, (extent, _) = sorted(span for _, span in theirs), self._extents[key]
             if ranges[1:] and all(a[1] <= b[0] for a, b in itertools.pairwise(ranges)):
                 edges = [
@@ -123,6 +135,13 @@ class SharedChecksums:
                 crc, hashed = extent.crc.combine(crc, part_crc, size), hashed + size
             if (crc, hashed) != (extent.checksum, extent.size):
                 raise checksum_error(extent, crc).at(tensor=name)
+
+    def _different(self, other: _Needs, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"the ranks have opened different checkpoints, this one and another rank's "
+            f"'{other.path}': {cause}",
+            self._catalog.path,
+        )
 
     def _key(self, extent: Extent) -> _Key:
         return self._numbers[extent.file], extent.offset, extent.size

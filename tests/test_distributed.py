@@ -1,5 +1,9 @@
 """DTensors on four gloo ranks. One launch runs every scenario, as starting ranks is slow."""
 
+import functools
+import shutil
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -76,6 +80,7 @@ def table(placement, shape=(4001, 64), mesh=(4,)):
 
 STYLES = ["fsdp", "tp", "hybrid", "fsdp+tp"]
 SOURCES = ["v2", "v1", "model.safetensors", "dcp", "transposed"]
+STEPPED = ["v2", "v1", "model.safetensors", "dcp"]
 TABLE = np.arange(4001 * 64, dtype="f4").reshape(4001, 64)
 
 
@@ -124,6 +129,12 @@ def scenarios(folder):
     found["other"] = failure(
         lambda: restore(state, folder / ("other" if rank == 2 else "") / "table")
     )
+    for source in STEPPED:
+        for verify in (True, False):
+            for name, place in [("steps", f"step{int(rank == 2)}"), ("copies", f"copy{rank % 2}")]:
+                state, path = table([Shard(0)], (400, 64)), folder / place / source
+                error = failure(functools.partial(restore, state, path, verify=verify))
+                found[name, source, verify] = error, bool(state["w"].to_local().any())
     found["partial"] = failure(lambda: restore(table([Partial()]), folder / "table"))
     odd = [_StridedShard(0, split_factor=3)]
     found["strided"] = failure(lambda: restore(table(odd, (24, 64)), folder / "table"))
@@ -144,7 +155,31 @@ def ranks(tmp_path_factory):
     for place, array in [("", TABLE), ("corrupt", TABLE), ("other", TABLE + 1)]:
         gpuckpt.save(folder / place / "table", {"w": array})
     flip(folder / "corrupt" / "table.data-00000-of-00001", 2001 * 256 + 5)  # in rank 1's rows
+    for step in (0, 1):
+        save_step(folder / f"step{step}", TABLE[:400] + step)
+        shutil.copytree(folder / "step0", folder / f"copy{step}")
     return on_ranks(4, scenarios, folder)
+
+
+def save_step(folder, array):
+    """Save a slice for each rank where the format can, so that no two ranks share a checksum."""
+    import torch.distributed.checkpoint as dcp
+
+    gpuckpt.save(folder / "v2", {"w": array}, partitions={"w": (4, 1)})
+    gpuckpt.save(folder / "v1", {"w": array}, "tf-v1", partitions={"w": (4, 1)}, shards=4)
+    gpuckpt.save(folder / "model.safetensors", {"w": array})
+    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        dcp.save({"w": torch.from_numpy(array)}, checkpoint_id=folder / "dcp")
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("source", STEPPED)
+def test_ranks_may_open_copies_but_not_different_steps(ranks, source, verify):
+    for found in ranks:
+        assert found["copies", source, verify] == (None, True)
+        error, written = found["steps", source, verify]
+        assert all(text in error for text in ("different checkpoints", "step0", "step1"))
+        assert not written
 
 
 @pytest.mark.parametrize("source", [*SOURCES, "meta", "uneven"])

@@ -11,6 +11,7 @@ import pytest
 import gpuckpt
 from gpuckpt import CheckpointError
 from gpuckpt.cli import main
+from gpuckpt.fingerprint import difference, fingerprint
 from tests.fixtures import contents
 from tests.servers import Faults, http_server, s3_server
 from tests.support import FIXTURES, assert_all_same, assert_same, values
@@ -155,6 +156,73 @@ def test_http_finds_every_rank_without_a_listing(tmp_path, served, given):
         name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
         save_file({"w": whole[2 * rank : 2 * rank + 2]}, tmp_path / name, corner)
     assert_same(load(served, given)["w"], whole)
+    served.faults.forbidden = name
+    with pytest.raises(CheckpointError, match=f"{name}: the server answers 403.*look smaller"):
+        load(served, given)
+
+
+@pytest.mark.parametrize("given", ["", "part_b.safetensors"])
+def test_http_finds_the_index_of_a_file(tmp_path, served, given):
+    homes = {name: f"part_{name}.safetensors" for name in ARRAYS}
+    for name, file in homes.items():
+        gpuckpt.save(tmp_path / file, {name: ARRAYS[name]})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_all_same(load(served, given), ARRAYS)
+    served.faults.forbidden = homes["a"]
+    with pytest.raises(CheckpointError, match=r"part_a\.safetensors: the server answers 403"):
+        load(served, given)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"X-Token": "t0ken"}},
+        {"client_kwargs": {"headers": {"X-Token": "t0ken"}}},
+        {"client_kwargs": {"cookies": {"session": "t0ken"}}},
+    ],
+)
+def test_a_token_follows_a_redirect_only_within_its_origin(files, options):
+    with http_server(files) as home, http_server(files) as other:
+        home.options = options
+        home.faults.moved = {"/near/": "/", "/far/": f"{other.url}/", "/loop/": "/loop/"}
+        other.faults.moved = {"/near/": "/"}
+        for path in ("near", "far", "far/near"):
+            assert_all_same(load(home, f"{path}/plain.safetensors"), ARRAYS)
+        with pytest.raises(CheckpointError, match="redirects more than 10 times"):
+            load(home, "loop/plain.safetensors")
+    assert all("t0ken" in request for request in home.faults.seen)
+    assert other.faults.seen
+    assert not any("t0ken" in request for request in other.faults.seen)
+
+
+def test_a_password_follows_a_redirect_only_within_its_origin(files):
+    with http_server(files) as home, http_server(files) as other:
+        home.faults.moved = {"/near/": f"{home.url}/", "/far/": f"{other.url}/"}
+        home.url = home.url.replace("//", "//someone:hunter22@")
+        assert_all_same(load(home, "near/far/plain.safetensors"), ARRAYS)
+    assert all("Authorization" in request for request in home.faults.seen)
+    assert not any("Authorization" in request for request in other.faults.seen)
+
+
+def test_a_remote_state_file_that_may_mean_two_checkpoints(tmp_path, served):
+    for number, folder in enumerate(["run", "best"]):
+        gpuckpt.save(tmp_path / folder / "m", {"w": number})
+    (tmp_path / "run" / "checkpoint").write_text('model_checkpoint_path: "../best/m"')
+    with pytest.raises(CheckpointError, match=r"/best/m', but the folder has its own .*/run/m'"):
+        load(served, "run")
+
+
+def test_a_remote_fingerprint_takes_few_requests_and_matches_a_local_one(tmp_path, served):
+    for step in (0, 1):
+        arrays = {f"w{i}": np.full(2000, i + step, "f4") for i in range(1000)}
+        gpuckpt.save(tmp_path / str(step), arrays, "safetensors")
+    remote = gpuckpt.open(f"{served.url}/0").catalog
+    served.faults.requests = 0
+    own = fingerprint(remote)
+    assert served.faults.requests <= 64
+    same, other = (fingerprint(gpuckpt.open(tmp_path / step).catalog) for step in "01")
+    assert difference(remote, own, same) is None
+    assert "differs" in difference(remote, own, other)
 
 
 def test_http_folders_with_a_state_file(tmp_path, served):

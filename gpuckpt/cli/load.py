@@ -7,6 +7,7 @@ from .. import backends, checkpoint
 from ..dtypes import FLOATS, Array
 from ..text import counted, size_text
 from .terminal import OK, add_path, note_inferred, progress_bar
+from .verify import note_mixing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         f"{seconds:.3f} s ({size / seconds / 1e9:.2f} GB/s); "
         f"checksums {checked}"
     )
+    if checked == "verified":
+        note_mixing(ckpt)
     note_inferred(ckpt, tensors)
     return OK
 

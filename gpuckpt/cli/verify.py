@@ -2,7 +2,8 @@
 
 import argparse
 
-from .. import checkpoint
+from .. import checkpoint, hub_cache
+from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, NotFoundError, printable
 from ..text import counted
 from .terminal import FOUND, OK, add_path, note_inferred, progress_bar
@@ -22,9 +23,29 @@ def run(arguments: argparse.Namespace) -> int:
         print(*error.problems, sep="\n")
         print(f"DAMAGED: {counted(len(error.problems), 'problem')}")
         return FOUND
-    checked = "structure and checksums"
-    if not ckpt.has_checksums:
-        checked = "structure only, as it was saved without checksums"
-    print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {checked}")
+    print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {_checked(ckpt)}")
+    note_mixing(ckpt)
     note_inferred(ckpt, ckpt)
     return OK
+
+
+def note_mixing(ckpt: Checkpoint) -> None:
+    if ckpt.catalog.may_mix_saves:
+        print(
+            f"Not checked: that its {len(ckpt.catalog.files):,} files come from the same save, "
+            "which the format does not record"
+        )
+
+
+def _checked(ckpt: Checkpoint) -> str:
+    files = ckpt.catalog.files
+    hashed = sum(hub_cache.promised_digest(file) is not None for file in files)
+    if not hashed:
+        if ckpt.has_checksums:
+            return "structure and checksums"
+        return "structure only, as it was saved without checksums"
+    digests = f"the Hugging Face cache's SHA-256 of {hashed:,} of {counted(len(files), 'file')}"
+    if ckpt.has_checksums:
+        return f"structure, checksums and {digests}"
+    rest = "; the values in the others have no checksums" if hashed < len(files) else ""
+    return f"structure and {digests}{rest}"

@@ -5,6 +5,7 @@ import importlib
 from ..catalog import Catalog
 from ..errors import CheckpointError
 from ..store import Store
+from .one_save import check_disjoint
 from .paths import resolve
 
 # Each of these modules has `open_catalog(store, location)`.
@@ -25,4 +26,6 @@ def open_catalog(store: Store, path: str) -> Catalog:
     except CheckpointError as error:
         raise error.at(location.path + ".index" * (location.format == "tf")) from None
     catalog.store = store
+    if location.is_loose:
+        check_disjoint(catalog)
     return catalog

@@ -6,11 +6,13 @@
 __R_N.distcp  one `torch.save` archive after another, each holding a chunk or an object
 """
 
+import collections
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +47,34 @@ def _size(value: Any) -> Shape:
     return check_shape(value.arguments[0] if type(value) is Made else value)
 
 
+class _Place(NamedTuple):
+    """Where a slice's archive is. Its offset and length are checked when it is read."""
+
+    file: str
+    offset: Any
+    length: Any
+    is_transformed: bool
+
+
+def _places(storage_data: Made, size: int) -> dict[tuple[str, Shape | None], _Place]:
+    """Return the place of each (name, corner), from a pickle of `size` bytes."""
+    places, axes = {}, 0
+    for index, stored in storage_data.pairs():
+        key, place = index.attributes(), stored.attributes()
+        corner = None if key.get("offset") is None else _size(key["offset"])
+        # A pickle can refer to one long corner many times, in two bytes each.
+        axes += len(corner or ())
+        if axes > size // 8:
+            raise ValueError("it lists more slices than its size can describe")
+        places[str.__str__(key["fqn"]), corner] = _Place(
+            str.__str__(place["relative_path"]),
+            place.get("offset"),
+            place.get("length"),
+            bool(place.get("transform_descriptors")),
+        )
+    return places
+
+
 class DcpCatalog(Catalog):
     format = "dcp"
 
@@ -52,22 +82,23 @@ class DcpCatalog(Catalog):
         self.path, file = path, store.file(path)
         if file.size > MAX_METADATA or file.read(0, 1) != b"\x80":
             raise file.error("it is not the metadata of a DCP checkpoint")
-        self._places: dict[tuple[str, Shape | None], dict[str, Any]] = {}
+        pickled = file.read(0, file.size)
+        self._stamp = hashlib.sha256(pickled).digest()  # it holds an id that is new for each save
         with _structure():
-            metadata = inert_pickle.loads(file.read(0, file.size)).attributes()
+            metadata = inert_pickle.loads(pickled).attributes()
             tensors = metadata["state_dict_metadata"].pairs()
             self._tensors = {str.__str__(name): about for name, about in tensors}
-            for index, place in metadata["storage_data"].pairs():
-                key = index.attributes()
-                corner = None if key.get("offset") is None else _size(key["offset"])
-                self._places[str.__str__(key["fqn"]), corner] = place.attributes()
-            names = sorted(
-                {check_inside(place["relative_path"]) for place in self._places.values()}
-            )
+            self._places = _places(metadata["storage_data"], file.size)
+        self._counts = collections.Counter(name for name, _ in self._places)
+        names = sorted(map(check_inside, {place.file for place in self._places.values()}))
         self.files = store.files([os.path.join(os.path.dirname(path), name) for name in names])
         file.check_unchanged()
         self._files = dict(zip(names, self.files))
         self.names = dict.fromkeys(sorted(self._tensors))
+
+    @property
+    def stamp(self) -> bytes:
+        return self._stamp
 
     def entry(self, name: str) -> Entry:
         with _structure():
@@ -89,6 +120,8 @@ class DcpCatalog(Catalog):
                     where = geometry.describe(box)
                     raise CheckpointError(f"the slice {where} does not fit shape {list(shape)}")
                 boxes.append(box)
+                if len(boxes) > self._counts[name]:
+                    raise CheckpointError("more of its slices are listed than are stored")
             return Entry(name, shape, torch_type(kind), tuple(boxes))
 
     def locate(self, entry: Entry, index: int) -> Piece:
@@ -96,10 +129,10 @@ class DcpCatalog(Catalog):
         corner = None if entry.dtype is _BYTES else tuple(start for start, _ in box)
         if (place := self._places.get((entry.name, corner))) is None:
             raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
-        if place.get("transform_descriptors"):
+        if place.is_transformed:
             raise CheckpointError("it was saved through an extension, such as compression")
-        file = self._files[place["relative_path"]]
-        (offset,), (size,) = (check_shape([place.get(key)]) for key in ("offset", "length"))
+        file = self._files[place.file]
+        (offset,), (size,) = check_shape([place.offset]), check_shape([place.length])
         if offset + size > file.size:
             raise file.too_short(offset + size)
         if entry.dtype is _BYTES:

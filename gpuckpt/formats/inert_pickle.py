@@ -58,6 +58,21 @@ _PUT, _IGNORED = {0x71: 1, 0x72: 4}, {0x80: 1, 0x95: 8}
 _WIDTHS = _TEXT | _BYTES | _LONG | _INTEGER | _PUT | _IGNORED | {0x6A: 4, 0x47: 8}
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
+# One byte can make an object of 120, so each opcode is charged the bytes that it may allocate.
+# DCP's metadata is charged about 20 times its size, and a million slices about 3 GiB.
+MAX_MEMORY = 4 << 30
+_RATIO, _ALLOWANCE = 28, 32 << 20
+_SLOT = 10  # a reference in a list that has room to grow
+_COSTS = [_SLOT] * 256
+for _cost, _codes in [
+    (120, (0x52, 0x81, 0x92, 0x7D, 0x8F)),  # a Made and its list
+    (200, (0x63,)),  # a Name and its strings
+    (64, (*_TEXT, *_BYTES, 0x28, 0x5D, 0x74, 0x85, 0x86, 0x87, 0x91, 0x93)),
+    (32, (*_LONG, 0x4D, 0x4A, 0x47, 0x61, 0x73)),
+]:
+    for _code in _codes:
+        _COSTS[_code] += _cost
+
 
 def loads(data: bytes) -> Any:
     try:
@@ -69,13 +84,20 @@ def loads(data: bytes) -> Any:
 def _run(data: bytes) -> Any:
     stack: list[Any] = []
     marked: list[list[Any]] = []
-    memo: dict[int, Any] = {}
+    memo: list[Any] = []
     at = 0
+    left = limit = min(_ALLOWANCE + _RATIO * len(data), MAX_MEMORY)
     while True:
         code = data[at]
         at += 1
+        left -= _COSTS[code]
+        if left < 0:
+            raise CheckpointError(
+                f"a pickle of {len(data):,} bytes takes more memory than its limit of "
+                f"{limit >> 20:,} MiB"
+            )
         if code == 0x94:  # MEMOIZE
-            memo[len(memo)] = stack[-1]
+            memo.append(stack[-1])
         elif code == 0x68:  # BINGET; like MEMOIZE, it is common in DCP's metadata
             stack.append(memo[data[at]])
             at += 1
@@ -87,7 +109,11 @@ def _run(data: bytes) -> Any:
             elif code in _INTEGER:
                 stack.append(number - (number >> 31 << 32))
             elif code in _PUT:
-                memo[number] = stack[-1]
+                skipped = max(0, number + 1 - len(memo))
+                left -= 2 * _SLOT * skipped
+                if left >= 0:
+                    memo += [None] * skipped
+                    memo[number] = stack[-1]
             elif code == 0x47:  # BINFLOAT
                 stack += struct.unpack(">d", data[at - 8 : at])
             elif code not in _IGNORED:

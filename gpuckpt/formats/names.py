@@ -18,6 +18,8 @@ SHARD = re.compile(r"(.*)(?<!\.data)-(?:[0-9]{5}|\?{5}|\*)-of-(?!0{5})([0-9]{5})
 # These count from 1: (stem, number, count), and DCP's (rank, number, count).
 NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5,6})\.safetensors", re.DOTALL)
 RANKED = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
+# macOS leaves a "._" file beside each one that it copies.
+INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.\w+)?\.json", re.DOTALL)
 
 
 class Location(NamedTuple):
@@ -26,6 +28,7 @@ class Location(NamedTuple):
     format: str
     path: str
     files: tuple[str, ...] = ()
+    is_loose: bool = False  # only a pattern says that the files belong together
 
 
 def shard_paths(prefix: str, count: int) -> list[str]:

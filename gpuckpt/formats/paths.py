@@ -1,15 +1,18 @@
 """Finds the checkpoint that a path means: a prefix, any of its files, a pattern or a folder."""
 
+import contextlib
 import os
 import re
 from typing import NoReturn
 
-from ..errors import NotFoundError, listed, suggest
+from ..errors import CheckpointError, NotFoundError, listed, suggest
 from ..pb.checkpoint_pb2 import CheckpointState
 from ..store import LOCAL, Store
 from .folders import checkpoints_in, graphs_in, owner, saved_model, v1_shards
 from .graph import may_be_graph
 from .names import DATA, DCP_METADATA, SAFETENSORS, SAVED_MODELS, SHARD, STATE_FILE, Location
+from .one_save import AmbiguousError, are_steps, differ
+from .shard_sets import Indexes
 from .table import is_table
 
 _MAX_STATE = 16 << 20
@@ -18,13 +21,14 @@ _MAX_STATE = 16 << 20
 def resolve(path: str, store: Store = LOCAL) -> Location:
     if not path or "\0" in path:
         raise ValueError(f"{path!r} is not a path")
-    found = _literal(store, path)
+    indexes = Indexes(store)
+    found = _literal(store, path, indexes)
     if not found and path.startswith("~"):
-        found = _literal(store, path := os.path.expanduser(path))
-    return found or _pattern(store, path)
+        found = _literal(store, path := os.path.expanduser(path), indexes)
+    return found or _pattern(store, path, indexes)
 
 
-def _literal(store: Store, path: str) -> Location | None:
+def _literal(store: Store, path: str, indexes: Indexes) -> Location | None:
     folder, name = os.path.split(path)
     kind = store.kind(path)
     if name and store.kind(path + ".index"):
@@ -36,7 +40,7 @@ def _literal(store: Store, path: str) -> Location | None:
         return Location("safetensors", index)  # the name under which its shards were saved
     if kind != "file":
         return in_folder(store, path) if kind else _prefix(store, path)
-    if location := owner(store, path):
+    if location := owner(store, path, indexes):
         return location
     file = store.file(path)
     if not is_table(file):
@@ -127,11 +131,33 @@ def _read_state(store: Store, path: str) -> str:
 def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Location:
     """Follow a state file, to the files in its own folder wherever that folder has any.
 
-    The path was true where it was written. Its leading folders are dropped until the rest names
-    a place in this one, so that a copy never loads the original's weights.
+    In a copy, the path may still lead to the original. That cannot be told from a path that is
+    meant to lead elsewhere, so the two must be equal.
     """
     state = os.path.join(folder, state_name)
     named = _read_state(store, state)
+    own, written = _in_own_folder(store, folder, named), _as_written(store, folder, named)
+    if own and written and own != written and differ(store, own, written):
+        raise AmbiguousError(
+            f"it names '{written.path}', but the folder has its own '{own.path}', and they "
+            "differ; open the one that you mean by that path",
+            state,
+        )
+    if own:
+        return own
+    others = checkpoints_in(store, folder)
+    if written and not others and store is LOCAL:
+        return written
+    there = listed(map(os.path.basename, others), most=20)
+    none = store.caveat or ", and neither is any other checkpoint"
+    hint = f"; the folder has {there}" if others else none
+    if written:
+        hint = f"; open '{written.path}' to get that one" + hint * bool(others)
+    raise NotFoundError(f"it names '{named}', which is not in the folder{hint}", state)
+
+
+def _in_own_folder(store: Store, folder: str, named: str) -> Location | None:
+    """Drop a path's leading folders until the rest names a place in this one."""
     parts = [part for part in re.split(r"[/\\]", named)[-32:] if part != "."] or [""]
     for skip in range(len(parts)):
         *inner, name = parts[skip:]
@@ -141,30 +167,38 @@ def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Locat
                 return found
             if checkpoints_in(store, place):
                 break
-    if "\\" in named and (found := _prefix(store, os.path.join(folder, os.path.basename(named)))):
-        return found  # the backslash is part of the name
-    others = checkpoints_in(store, folder)
-    if not others and store is LOCAL and (found := _prefix(store, os.path.join(folder, named))):
-        return found
-    there = listed(map(os.path.basename, others), most=20)
-    none = store.caveat or ", and neither is any other checkpoint"
-    hint = f"; the folder has {there}" if others else none
-    raise NotFoundError(f"it names '{named}', which is not in the folder{hint}", state)
+    if "\\" in named:  # the backslash may be part of the name
+        return _prefix(store, os.path.join(folder, os.path.basename(named)))
+    return None
 
 
-def _pattern(store: Store, path: str) -> Location:
+def _as_written(store: Store, folder: str, named: str) -> Location | None:
+    """Return what TensorFlow would open, unless that is in another store or bucket."""
+    path = os.path.join(folder, named)
+    if store is not LOCAL:
+        scheme, _, rest = (named if "://" in named else path).partition("://")
+        path = f"{scheme}://{os.path.normpath(rest)}"
+        if path.split("/")[:3] != folder.split("/")[:3]:
+            return None
+    with contextlib.suppress(CheckpointError):  # it is often a folder of another user
+        return _prefix(store, path)
+    return None
+
+
+def _pattern(store: Store, path: str, indexes: Indexes) -> Location:
     found: set[Location] = set()
     claimed: set[str] = set()
     for match in store.glob(path) if re.search(r"[*?[]", path) else ():
         usable = match not in claimed and os.path.basename(match) != STATE_FILE
-        if usable and store.kind(match) == "file" and (location := _literal(store, match)):
+        if usable and store.kind(match) == "file" and (location := _literal(store, match, indexes)):
             found.add(location)
             claimed.update(location.files)
     if len(found) < 2:
         return found.pop() if found else _not_found(store, path)
     names, formats = sorted(location.path for location in found), {each.format for each in found}
-    if len(formats) == 1 and all(location.files == (location.path,) for location in found):
-        return Location(formats.pop(), path, tuple(names))  # single files, taken as shards
+    are_single = all(location.files == (location.path,) for location in found)
+    if len(formats) == 1 and are_single and not are_steps(store, names):
+        return Location(formats.pop(), path, tuple(names), is_loose=True)
     raise NotFoundError(f"it matches several checkpoints; open one of {listed(names)}", path)
 
 

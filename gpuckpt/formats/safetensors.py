@@ -2,17 +2,16 @@
 
     file    u64 header size | JSON header | the tensors' bytes, without gaps
     header  {name: {"dtype", "shape", "data_offsets": [start, stop]}, "__metadata__": {...}}
-    index   {"weight_map": {name: file}}
 
 PyTorch DCP writes a variant in which each rank saves its own slices, and `__metadata__` gives
 their corners in DCP_SHARDING_INFO. No file has the full shape, so it is inferred from the slices.
 The format has no checksums.
 """
 
-import json
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +24,13 @@ from ..files import File
 from ..geometry import Shape
 from ..store import Store
 from ..stream import STEP, Stream
-from .names import RANKED, Location, check_inside, ranked_name
+from . import bounded_json, holes
+from .bounded_json import JsonReader
+from .names import RANKED, Location, ranked_name
+from .shard_sets import omitted_shards, read_index
 from .slices import check_shape
 
-MAX_HEADER = 100_000_000  # the limit of the safetensors library
+MAX_HEADER = bounded_json.MAX_BYTES
 METADATA = "__metadata__"
 _SHARDING = "DCP_SHARDING_INFO"
 
@@ -58,28 +60,16 @@ class _Header(NamedTuple):
     metadata: dict[str, Any]
 
 
-def _parse_json(file: File, offset: int, size: int) -> dict[str, Any]:
-    if size > MAX_HEADER:
-        raise file.error(f"its JSON takes {size:,} bytes, and the limit is {MAX_HEADER:,}")
-    try:
-        document = json.loads(file.read(offset, size))
-    except (ValueError, RecursionError) as error:
-        raise file.error(f"its JSON is damaged or truncated ({error})") from None
-    if not isinstance(document, dict):
-        raise file.error("its JSON is not an object")
-    return document
-
-
-def _read_header(file: File) -> _Header:
+def _read_header(reader: JsonReader, file: File) -> _Header:
     size = int.from_bytes(file.read(0, 8), "little")
     if size > MAX_HEADER:
         raise file.error("it is not a safetensors file: its header would exceed the limit")
-    header, base = _parse_json(file, 8, size), 8 + size
+    header, base = reader.read(file, 8, size), 8 + size
     try:
         metadata = dict((header.pop(METADATA, None) or {}).items())
         # These describe the file's own layout, so they are not passed on.
         sharding, _ = metadata.pop(_SHARDING, None), metadata.pop("DCP_VERSION", None)
-        corners = None if sharding is None else json.loads(sharding)
+        corners = None if sharding is None else reader.parse(file, sharding.encode())
         tensors = {}
         for name, about in header.items():
             start, stop = about["data_offsets"]
@@ -99,7 +89,19 @@ def _read_header(file: File) -> _Header:
         end += size
     if end < file.size:
         raise file.error(f"its tensors end at byte {end:,}, but it has {file.size:,}")
+    if end == file.size and file.hole_after(base):
+        spans = [_span(name, stored) for name, stored in tensors.items() if stored.size]
+        holes.check_written(file, sorted(spans))
     return _Header(file, tensors, metadata)
+
+
+def _span(name: str, stored: _Stored) -> holes.Span:
+    try:
+        item, shape = _dtype(stored).numpy.itemsize, check_shape(stored.shape)
+    except CheckpointError:  # which is reported when the tensor is asked for
+        item, shape = 1, ()
+    row = holes.row_length(shape)
+    return holes.Span(stored.offset, stored.offset + stored.size, name, item, row)
 
 
 def _joined_metadata(headers: Sequence[_Header]) -> dict[str, Any]:
@@ -121,7 +123,7 @@ class SafetensorsCatalog(Catalog):
     ) -> None:
         """`homes` gives the file that an index names for each tensor."""
         self.path, self.files, self._homes = path, files, homes
-        headers, damage = gather_shards(store, path, files, _read_header)
+        headers, damage = gather_shards(store, path, files, partial(_read_header, JsonReader()))
         self.metadata = _joined_metadata(headers)
         self._stored: dict[str, list[_Stored]] = {}
         for header in headers:
@@ -135,7 +137,8 @@ class SafetensorsCatalog(Catalog):
         self._teams = (
             {self._team(parts) for parts in self._stored.values()} if self._ranks else set()
         )
-        self.damage = [*damage, *self._lost_shards()]
+        omitted = omitted_shards(store, path, set(homes.values()))
+        self.damage = [*damage, *self._lost_shards(), *omitted]
         broken = {error.file for error in damage}
         listed = [name for name, home in homes.items() if home not in broken]
         self.names = dict.fromkeys(sorted({*self._stored, *listed}))
@@ -190,6 +193,13 @@ class SafetensorsCatalog(Catalog):
                 )
         return Plains(rows, list(kinds), np.array(cells, np.int64).reshape(-1, 5))
 
+    @property
+    def stamp(self) -> bytes:
+        return hashlib.sha256(ascii(self.metadata).encode()).digest()
+
+    def holders(self, name: str) -> Sequence[File]:
+        return [part.file for part in self._stored.get(name, ())]
+
     def is_inferred(self, name: str) -> bool:
         # A rank's file has slices, but a file that one process wrote has whole tensors.
         parts = self._stored.get(name, ())
@@ -241,12 +251,9 @@ def _unpack_nibbles(stream: Stream, dtype: DType, count: int) -> Iterator[HostAr
 def open_catalog(store: Store, location: Location) -> Catalog:
     if location.files:
         return SafetensorsCatalog(store, location.path, store.files(location.files), {})
-    index, folder = store.file(location.path), os.path.dirname(location.path)
-    weights = _parse_json(index, 0, index.size).get("weight_map")
-    if not isinstance(weights, dict) or not all(isinstance(f, str) for f in weights.values()):
-        raise CheckpointError("the index has no weight_map from names to files")
-    paths = {name: os.path.join(folder, check_inside(name)) for name in set(weights.values())}
-    homes = {name: paths[file] for name, file in weights.items()}
-    catalog = SafetensorsCatalog(store, location.path, store.files(sorted(paths.values())), homes)
+    index = store.file(location.path)
+    homes = read_index(index)
+    files = store.files(sorted(set(homes.values())))
+    catalog = SafetensorsCatalog(store, location.path, files, homes)
     index.check_unchanged()
     return catalog

@@ -102,6 +102,9 @@ class V1Catalog(Catalog):
         self._slices[name] = stored
         return Entry(name, shape, dtype, tuple(slices.box_of(s, shape) for _, s in stored))
 
+    def holders(self, name: str) -> Sequence[File]:
+        return [table.file for table, _ in self._listings[name]]
+
     def stored_slices(self, entry: Entry) -> list[tuple[slices.Slice, str]]:
         """Return each of an entry's boxes as it is spelled in its file, with that file."""
         return [(stored, table.file.path) for table, stored in self._slices[entry.name]]

@@ -8,6 +8,7 @@ The entry of a sliced tensor lists its slices, and each of those has an entry un
 """
 
 import contextlib
+import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from typing import BinaryIO
@@ -47,6 +48,7 @@ _PLAIN_FIELDS = list(enumerate([wire.VARINT, wire.SIZED, *[wire.VARINT] * 3, wir
 
 class V2Catalog(Catalog):
     format = "tf"
+    stamp_covers_data = True
 
     def __init__(self, store: Store, prefix: str) -> None:
         self.path = prefix + ".index"
@@ -120,6 +122,10 @@ class V2Catalog(Catalog):
         limits = np.array([*(file.size for file in self.files), 0]).take(shards, mode="clip")
         sizes *= regular & (sizes == expected[indices]) & (offsets <= limits - sizes)
         return Plains(self._rows, kinds, np.stack([indices, shards, offsets, sizes, checksums], 1))
+
+    @property
+    def stamp(self) -> bytes:
+        return hashlib.sha256(b"".join([*self._items, *self._values])).digest()
 
     def variable(self, name: str) -> Variable:
         return self._variables.get(name) or Variable()

@@ -13,6 +13,7 @@ from ..dtypes import Array
 from ..errors import CheckpointError
 from ..formats import paths
 from ..formats.names import STATE_FILE
+from ..formats.one_save import AmbiguousError
 from ..geometry import Shape
 from ..store import store_of
 from .dtypes import DType, enum_name, public_type
@@ -93,6 +94,8 @@ def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) 
             location = paths.from_state(store, folder, state)
         if location.format == "tf" and (index := store.file(location.path + ".index")).fault:
             raise index.error("")
+    except AmbiguousError:
+        raise
     except CheckpointError as error:
         # None often means "start from scratch", which must not happen in silence.
         if has_state:

@@ -13,6 +13,7 @@ from ..dtypes import Array
 from ..errors import CheckpointError
 from ..files import File, MemoryFile
 from ..formats import paths
+from ..formats.one_save import check_disjoint
 from ..formats.v1 import Shard, V1Catalog, open_shard
 from ..regions import Region, resolve
 from ..store import LOCAL
@@ -85,6 +86,7 @@ class TensorSliceReader:
         if location.format != "tf-v1":
             raise CheckpointError("it is not a V1 checkpoint; use load_checkpoint", self._pattern)
         self._files = LOCAL.files(location.files)
+        self._is_loose = location.is_loose
         self._open_function = open_function
         self._shards: dict[File, Shard] = {}
         self._lock = threading.Lock()
@@ -164,6 +166,8 @@ class TensorSliceReader:
 
     def _load(self, files: list[File]) -> None:
         catalog = V1Catalog(LOCAL, self._pattern, files, self._shard)
+        if self._is_loose:
+            check_disjoint(catalog)
         self._checkpoint, self._catalog = Checkpoint(catalog), catalog
 
     def _shard(self, file: File) -> Shard:

@@ -87,6 +87,15 @@ def test_the_cli_marks_what_cannot_be_checked(written, capsys):
     assert all(text in out for text in ("shape inferred", "structure only", "6 shapes inferred"))
 
 
+@pytest.mark.parametrize("command", ["verify", "load"])
+def test_the_cli_says_that_a_file_from_another_step_would_pass(written, cli, command):
+    assert (
+        "Not checked: that its 4 files come from the same save" in cli(command, written / "dcp")[1]
+    )
+    assert "Not checked" not in cli(command, FIXTURES / "tf")[1]
+    assert "Not checked" in cli(command, FIXTURES / "tf-v1")[1]
+
+
 @pytest.mark.parametrize(
     ("layout", "lost", "cause"),
     [
@@ -189,7 +198,8 @@ def test_a_pickle_runs_nothing_and_unknown_classes_are_inert(tmp_path, protocol)
 
 
 def test_pickles_that_would_harm_pythons_unpickler():
-    assert inert_pickle.loads(b"Nr\xff\xff\xff\x7f.") is None  # a memo of 32 GiB
+    with pytest.raises(CheckpointError, match="more memory than its limit"):
+        inert_pickle.loads(b"Nr\xff\xff\xff\x7f.")  # a memo of 32 GiB
     assert inert_pickle.loads(b"}N" + b"\x85" * 500_000 + b"Ns.").items[1] is None
     for stored in (b"\x8e" + b"\xff" * 8, b"ios\nsystem\n.", b""):
         with pytest.raises(CheckpointError, match="a pickle is damaged"):

@@ -102,10 +102,10 @@ def test_a_moved_folder(tmp_path, text, monkeypatch):
 
 @pytest.mark.parametrize("named", ["{}/original/m", "../original/m"])
 def test_a_copy_never_loads_the_original(tmp_path, named):
-    save(tmp_path / "original" / "m", 1)
-    save(tmp_path / "copy" / "m", 2)
+    save(tmp_path / "original" / "m", 2)
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
     state(tmp_path / "copy", f'model_checkpoint_path: "{named.format(tmp_path)}"')
-    assert value(tmp_path / "copy") == 2
+    assert gpuckpt.open(tmp_path / "copy").path == str(tmp_path / "copy" / "m.index")
     (tmp_path / "copy" / "m.index").unlink()
     with pytest.raises(CheckpointError, match=r"copy/m\.index: the file is missing"):
         value(tmp_path / "copy")
