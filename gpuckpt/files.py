@@ -1,5 +1,6 @@
 """The seam to storage: a file has a size and fills buffers from a position."""
 
+import contextlib
 import errno
 import io
 import os
@@ -104,6 +105,12 @@ class File:
         except OSError as error:
             # ENXIO says that no data follows. Some file systems know nothing of holes.
             return (start, self.size) if error.errno == errno.ENXIO and start < self.size else None
+
+    def uncache(self, offset: int) -> None:
+        """Ask the kernel to drop its clean pages of the file from `offset` on."""
+        with contextlib.suppress(AttributeError, OSError):  # macOS has no such call
+            descriptor = self._descriptor or self._open()
+            os.posix_fadvise(descriptor.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
 
     def check_unchanged(self) -> None:
         """Raise if the bytes read so far may come from two versions of the file."""

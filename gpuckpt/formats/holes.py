@@ -7,6 +7,7 @@ tensors or whole rows, or lie among sparse values, while a download stops at any
 
 import bisect
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -39,10 +40,18 @@ def row_length(shape: Sequence[int]) -> int:
     return 0
 
 
+def may_be_unfinished(file: File, base: int) -> bool:
+    """Say, in two system calls, whether the data from `base` on is worth `check_written`."""
+    if file.remote or file.size - base < _BLOCK:
+        return False
+    return bool(file.hole_after(base)) or _is_zero(file, file.size - _BLOCK)
+
+
 def check_written(file: File, spans: Sequence[Span]) -> None:
     """Raise if a hole cuts a tensor short. `spans` fill the file after its header, in order."""
     starts = [span.start for span in spans]
-    position = judged = starts[0] if spans else file.size
+    _uncover_last_hole(file, spans, starts)
+    position = judged = starts[0]
     while hole := file.hole_after(position):
         start, stop = hole
         zeros = _start_of_zeros(file, max(judged, start - _LOOK_BACK), start)
@@ -59,6 +68,24 @@ def check_written(file: File, spans: Sequence[Span]) -> None:
         position = max(stop, spans[bisect.bisect_right(starts, start) - 1].stop - 1)
         if position > stop and (last := file.hole_after(position)) and last[0] == position:
             position = _start_of_hole(file, stop, position)
+
+
+def _uncover_last_hole(file: File, spans: Sequence[Span], starts: Sequence[int]) -> None:
+    """Space from `fallocate` shows as a hole only until something reads it into the cache."""
+    if not _is_zero(file, file.size - _BLOCK):
+        return
+    blocks = range(starts[0] + -starts[0] % _BLOCK, file.size, _BLOCK)
+    number = bisect.bisect_left(blocks, True, key=partial(_is_zero, file))
+    if number < len(blocks):
+        start = blocks[number]
+        zeros = _start_of_zeros(file, max(starts[0], start - _BLOCK), start)
+        cut = spans[bisect.bisect_right(starts, zeros) - 1]
+        if _is_cut_short(file, cut, zeros, start, file.size):
+            file.uncache(start)
+
+
+def _is_zero(file: File, offset: int) -> bool:
+    return not file.read(offset, min(_BLOCK, file.size - offset)).strip(b"\0")
 
 
 def _start_of_hole(file: File, low: int, inside: int) -> int:

@@ -89,7 +89,7 @@ def _read_header(reader: JsonReader, file: File) -> _Header:
         end += size
     if end < file.size:
         raise file.error(f"its tensors end at byte {end:,}, but it has {file.size:,}")
-    if end == file.size and file.hole_after(base):
+    if end == file.size and holes.may_be_unfinished(file, base):
         spans = [_span(name, stored) for name, stored in tensors.items() if stored.size]
         holes.check_written(file, sorted(spans))
     return _Header(file, tensors, metadata)

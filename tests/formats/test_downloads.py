@@ -30,7 +30,7 @@ def write_sparsely(path, data, preallocate=False):
         if preallocate:
             os.posix_fallocate(out.fileno(), 0, len(data))
         for at in range(0, len(data), BLOCK):
-            if any(block := data[at : at + BLOCK]):
+            if (block := data[at : at + BLOCK]).strip(b"\0"):
                 os.pwrite(out.fileno(), block, at)
         if os.lseek(out.fileno(), 0, os.SEEK_HOLE) == len(data):
             pytest.skip("the file system shows no holes")
@@ -61,10 +61,19 @@ def test_an_unfinished_download_is_refused(tmp_path, cli, start, stop, tensor, p
     assert cli("verify", tmp_path)[0] == 1
 
 
+def test_a_preallocated_download_that_something_has_read(tmp_path):
+    data = bytearray(safetensors.numpy.save(MODEL | {"d": dense(2000, 1000)}))
+    data[500_003:] = bytes(len(data) - 500_003)
+    write_sparsely(tmp_path / "m.safetensors", data, preallocate=True)
+    assert not safetensors.numpy.load((tmp_path / "m.safetensors").read_bytes())["d"].any()
+    with pytest.raises(CheckpointError, match="'a': it is an unfinished download"):
+        gpuckpt.load(tmp_path)
+
+
 @pytest.mark.parametrize(
     "arrays",
     [
-        {"a": np.zeros((1100, 1100), "f4")[:0], "b": np.tril(dense(1100, 2200), 500)},
+        {"w": np.tril(dense(300, 4000), 1500)},
         {f"w{i:03}": dense(20) for i in range(999)},
     ],
     ids=["after many real holes", "among tiny tensors"],
@@ -72,7 +81,8 @@ def test_an_unfinished_download_is_refused(tmp_path, cli, start, stop, tensor, p
 def test_a_cut_in_an_unusual_model(tmp_path, arrays):
     data = bytearray(safetensors.numpy.save(arrays | {"z": dense(9000)}))
     start = (len(data) - 9000 * 4 - 40_000) // BLOCK * BLOCK
-    start += BLOCK * (not any(data[start - 64 : start]))
+    while not any(data[start - 4 : start]):
+        start -= BLOCK
     data[start:] = bytes(len(data) - start)
     write_sparsely(tmp_path / "m.safetensors", data)
     with pytest.raises(CheckpointError, match="unfinished download"):
@@ -100,7 +110,7 @@ def test_real_zeros_load_from_holes(tmp_path, case):
     assert_all_same(gpuckpt.load(tmp_path), arrays)
 
 
-def test_a_sound_file_costs_one_call(tmp_path, monkeypatch):
+def test_a_sound_file_costs_one_seek(tmp_path, monkeypatch):
     safetensors.numpy.save_file(MODEL, tmp_path / "m.safetensors")
     calls, lseek = [], os.lseek
     monkeypatch.setattr(os, "lseek", lambda *a: calls.append(a) or lseek(*a))
