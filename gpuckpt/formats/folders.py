@@ -6,7 +6,7 @@ import re
 from ..store import Store
 from . import names
 from .graph import may_be_graph
-from .names import DATA, INDEX, RANKED, SHARD, Location
+from .names import DATA, INDEX, SHARD, Location
 from .shard_sets import Indexes, numbered_set, ranked_set
 from .table import is_table
 
@@ -33,7 +33,7 @@ def owner(store: Store, path: str, indexes: Indexes) -> Location | None:
         return Location("dcp", os.path.join(folder, names.DCP_METADATA))
     if INDEX.fullmatch(name):
         return Location("safetensors", path)
-    if found := ranked_set(store, path) or indexes.owner(path) or numbered_set(store, path):
+    if found := indexes.owner(path) or ranked_set(store, path) or numbered_set(store, path):
         return found
     if match := SHARD.fullmatch(path):
         return v1_shards(match[1], int(match[2]))
@@ -49,7 +49,7 @@ def checkpoints_in(store: Store, folder: str) -> dict[str, Location]:
         # macOS leaves a "._" file beside each one that it copies.
         if name.startswith("._") or path in claimed or name.endswith(".meta"):
             continue
-        if not RANKED.fullmatch(name) and len(indexes.claiming(path)) > 1:
+        if len(indexes.claiming(path)) > 1:
             continue  # each of those indexes is found by its own name
         location = owner(store, path, indexes) or Location("tf-v1", path, (path,))
         if location.format == "tf-v1" and not _may_be_v1(store, path):

@@ -59,7 +59,7 @@ _WIDTHS = _TEXT | _BYTES | _LONG | _INTEGER | _PUT | _IGNORED | {0x6A: 4, 0x47: 
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
 # One byte can make an object of 120, so each opcode is charged the bytes that it may allocate.
-# DCP's metadata is charged about 20 times its size, and a million slices about 3 GiB.
+# DCP's metadata is charged about 18 times its size, and a million slices 2.3 GiB.
 MAX_MEMORY = 4 << 30
 _RATIO, _ALLOWANCE = 28, 32 << 20
 _SLOT = 10  # a reference in a list that has room to grow

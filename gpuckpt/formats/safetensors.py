@@ -27,7 +27,7 @@ from ..stream import STEP, Stream
 from . import bounded_json, holes
 from .bounded_json import JsonReader
 from .names import RANKED, Location, ranked_name
-from .shard_sets import omitted_shards, read_index
+from .shard_sets import omitted_shards, read_index, with_all_ranks
 from .slices import check_shape
 
 MAX_HEADER = bounded_json.MAX_BYTES
@@ -253,7 +253,7 @@ def open_catalog(store: Store, location: Location) -> Catalog:
         return SafetensorsCatalog(store, location.path, store.files(location.files), {})
     index = store.file(location.path)
     homes = read_index(index)
-    files = store.files(sorted(set(homes.values())))
+    files = store.files(with_all_ranks(store, set(homes.values())))
     catalog = SafetensorsCatalog(store, location.path, files, homes)
     index.check_unchanged()
     return catalog

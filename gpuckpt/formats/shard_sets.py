@@ -48,11 +48,22 @@ def read_index(file: File) -> dict[str, str]:
 
 
 def _set_of(path: str) -> str | None:
-    """Return the pattern of the numbered set that a file's name puts it in."""
+    """Return the pattern of the set, numbered or of ranks, that a file's name puts it in."""
+    if _is_ranked(path):
+        return os.path.join(os.path.dirname(path), "shard-*" + SAFETENSORS)
     match = _NUMBERED.fullmatch(path)
-    if not match or RANKED.fullmatch(os.path.basename(path)):
-        return None
-    return f"{match['before']}*{match['after']}"
+    return f"{match['before']}*{match['after']}" if match else None
+
+
+def _is_ranked(path: str) -> bool:
+    return bool(RANKED.fullmatch(os.path.basename(path)))
+
+
+def with_all_ranks(store: Store, named: Collection[str]) -> list[str]:
+    """Complete an index's files. It gives one for each tensor, but DCP's ranks each hold a part."""
+    ranked = min(filter(_is_ranked, named), default=None)
+    ranks = ranked_set(store, ranked) if ranked else None
+    return sorted({*named, *(ranks.files if ranks else ())})
 
 
 def numbered_set(store: Store, path: str) -> Location | None:
@@ -99,7 +110,7 @@ def _whole_set(store: Store, path: str) -> Location | None:
 
 def omitted_shards(store: Store, index: str, named: Collection[str]) -> Iterator[CheckpointError]:
     """Yield a fault for the first numbered set of which an index names only a part."""
-    members = {pattern: path for path in sorted(named) if (pattern := _set_of(path))}
+    members = {_set_of(path): path for path in sorted(named) if not _is_ranked(path)}
     for path in members.values():
         whole = _whole_set(store, path)
         if whole and (omitted := [file for file in whole.files if file not in named]):

@@ -1,6 +1,7 @@
 """Both layouts of PyTorch DCP, as four real ranks write them."""
 
 import io
+import json
 import pickle
 import shutil
 
@@ -74,6 +75,14 @@ def test_every_sharding(written, layout, device, chunks):
 def test_any_file_opens_the_whole(written):
     for file in [*(written / "dcp").iterdir(), *(written / "hf2").iterdir()]:
         assert gpuckpt.open(file)["rows"].shape == (16, 40)
+
+
+def test_an_index_of_one_ranks_files_does_not_shrink_the_tensors(copy):
+    folder = copy("hf")
+    first, index = min(folder.iterdir()), folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"rows": first.name}}))
+    for given in (folder, index, max(folder.iterdir())):
+        assert_all_same(gpuckpt.load(given), ARRAYS)
 
 
 def test_other_entries_come_as_bytes(written):

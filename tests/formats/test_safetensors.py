@@ -102,7 +102,7 @@ def test_a_file_without_the_suffix(sharded):
     [
         *(({"a": name}, "not the name of a file") for name in ["../a", "/etc/passwd", "s3://b/k"]),
         (
-            {"c": "model-00001-of-00002.safetensors"},
+            {"c": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"},
             "'c': the index puts it here, but it is absent",
         ),
         ([], "no weight_map"),
