@@ -1,47 +1,125 @@
-"""Time one loader on a GPU, in a process of its own: python -m bench.gpu_peers NAME PATH
+"""Loads into torch tensors on a GPU, beside other loaders.
 
-A peer that crashes or hangs then costs only its own row. It prints the best time in seconds.
+Each loader has a process of its own, so one that is absent, crashes or hangs costs only its rows.
 """
 
-import sys
+import os
+import tempfile
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import gpuckpt
 
-from . import peers
-from .measure import digest
+from . import isolated, page_cache, peers
+from .gpu_inputs import Input, as_torch
+from .measure import print_header, print_row, verdict
+from .rivals import RIVALS, Tensors
 
-_DEVICE = "cuda:0"
-PEERS = {
-    "safetensors": peers.safetensors,
-    "fastsafetensors": peers.fastsafetensors,
-    "Run:ai Model Streamer": peers.runai,
-    "InstantTensor": peers.instanttensor,
-}
+DEVICE = "cuda:0"
+_SECONDS = 100  # enough to start torch and then load six times at 0.6 GB/s
+_DCP_TARGET = 2
 
 
-def main(name: str, path: Path) -> None:
+def race(keys: list[str], cold: bool, root: str, tiny: bool) -> None:
+    for key in keys:
+        source = Input(key, root, tiny)
+        source.prepare()
+        title = f"{source.title}, {'cold' if cold else 'warm'}"
+        print_header(title, "Settings", "GB/s", "GB from disk", "Speed-up", "Target", "Met")
+        with tempfile.TemporaryDirectory() as folder:
+            _rows(source, cold, _with_cudart(Path(folder)))
+
+
+def _rows(source: Input, cold: bool, environment: dict[str, str]) -> None:
+    def timings(name: str) -> Iterator[Any]:
+        arguments = name, source, cold, DEVICE
+        return isolated.results(_time, *arguments, seconds=_SECONDS, environment=environment)
+
+    def cells(seconds: float, from_disk: int) -> tuple[str, str]:
+        return f"{source.workload.nbytes / seconds / 1e9:.1f}", f"{from_disk / 1e9:.1f}"
+
+    ((way, ours, from_disk),) = timings("gpuckpt")  # unlike a peer's, its failure fails the step
+    print_row("gpuckpt", way, *cells(ours, from_disk), "", "", "")
+    targets = {name: rival.target for name, rival in RIVALS.items()}
+    for name, target in ({"dcp.load": _DCP_TARGET} if source.key == "dcp" else targets).items():
+        if name in RIVALS and not find_spec(RIVALS[name].module):
+            print_row(name, "not installed", *[""] * 5)
+            continue
+        try:
+            for way, seconds, from_disk in timings(name):
+                ratio = seconds / ours
+                # A cold load waits for the disk, where the most to hope for is to be level.
+                goal = 1 if cold else target
+                judged = f"{ratio:.2f}x", f"{goal:g}x", verdict(ratio >= goal)
+                print_row(name, way, *cells(seconds, from_disk), *judged)
+        except isolated.ProcessError as error:
+            print_row(name, f"failed: {error}", *[""] * 5)
+
+
+def _with_cudart(folder: Path) -> dict[str, str]:
+    """Return an environment in which `libcudart.so` is found.
+
+    fastsafetensors opens the CUDA runtime by that name, and pip's copy has only a versioned one.
+    """
+    from cuda import pathfinder
+
+    try:
+        library = pathfinder.load_nvidia_dynamic_lib("cudart").abs_path
+    except pathfinder.DynamicLibNotFoundError:
+        return {}
+    (folder / "libcudart.so").symlink_to(library)
+    paths = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+
+
+def _ways(name: str, source: Input, cold: bool, device: str) -> dict[str, Callable[[], Tensors]]:
+    if name == "gpuckpt":
+        return {"defaults": partial(gpuckpt.torch.load, source.folder, device=device)}
+    if name == "dcp.load":
+        shapes, dtype = source.workload.shapes, source.workload.dtype
+        return {"defaults": partial(peers.dcp_load, source.folder, shapes, device, dtype)}
+    files = [str(file) for file in source.files() if file.suffix == ".safetensors"]
+    ways = RIVALS[name].cold if cold else RIVALS[name].warm
+    return {way: partial(load, files, device) for way, load in ways.items()}
+
+
+def _time(name: str, fields: list[Any], cold: bool, device: str) -> Iterator[Any]:
+    """Yield each way's best time, and what that run read from disk. Every run is checked."""
     import torch
 
-    with gpuckpt.open(path) as ckpt:
-        shapes = {name: info.shape for name, info in ckpt.items()}
-        sample = digest(ckpt.load(list(shapes)[::17], device="cpu"))
-    others = {"gpuckpt": gpuckpt.torch.load, "dcp.load": partial(peers.dcp_load, shapes=shapes)}
-    load, times = (PEERS | others)[name], []
-    for _ in range(3):
-        torch.cuda.empty_cache()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        tensors = load(path, device=_DEVICE)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-        if tensors.keys() != shapes.keys() or digest({n: tensors[n] for n in sample}) != sample:
-            raise SystemExit("its values are wrong")
-        del tensors
-    print(min(times))
+    source = Input(*fields)
+    expected = source.windows(as_torch(source.noise()).to(device))
+    wait = torch.cuda.synchronize if device != "cpu" else lambda: None
+    for way, load in _ways(name, source, cold, device).items():
+        runs = []
+        for _ in range(2 if cold else 3):  # the first also pays for imports
+            if cold:
+                page_cache.forget(source.files())
+            torch.cuda.empty_cache()
+            wait()
+            read, start = page_cache.bytes_from_disk(), time.perf_counter()
+            tensors = load()
+            wait()
+            runs.append((time.perf_counter() - start, page_cache.bytes_from_disk() - read))
+            _check(tensors, expected)
+            # Else a loader that skips work could pass with what the last run left in memory.
+            for tensor in tensors.values():
+                tensor.zero_()
+            del tensors, tensor
+        yield way, *min(runs)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+def _check(found: Tensors, expected: Tensors) -> None:
+    import torch
+
+    if found.keys() != expected.keys():
+        raise ValueError("the tensors' names are wrong")
+    for name, theirs in expected.items():
+        ours = found[name]
+        alike = (ours.device, ours.dtype) == (theirs.device, theirs.dtype)
+        if not alike or not torch.equal(ours.view(torch.int16), theirs.view(torch.int16)):
+            raise ValueError(f"{name} is wrong")

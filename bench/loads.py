@@ -1,14 +1,16 @@
 """Whole loads of each format, with the page cache warm and cold."""
 
-import os
+import sys
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import gpuckpt
 
-from . import peers
-from .measure import Contest
+from . import page_cache, peers
+from .measure import Contenders, Contest
+from .rivals import RIVALS, Load
 from .workloads import Workload, many_small, transformer
 
 _LARGE, _V1 = Workload(transformer(19)), Workload(transformer(10), "tf-v1")
@@ -60,7 +62,7 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
     workload = workload.sized(tiny)
     path = workload.write(folder / "in")
     if workload.format == "safetensors":
-        others = {"mmap + clone": partial(peers.safetensors, path)}
+        others = _on_the_host(RIVALS["safetensors"].warm, path)
     elif workload.format.startswith("dcp"):
         others = {"dcp.load": partial(peers.dcp_load, path, workload.shapes)}
     else:
@@ -68,11 +70,8 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
     ours, floor = partial(gpuckpt.load, path, device="cpu"), partial(peers.read_floor, path)
     load = Contest(f"load: {title}{_size(workload)}", ours, others, workload.nbytes, target, floor)
     yield load
-    if key == "safetensors" and not tiny:
-        for name, peer in {"Run:ai": peers.runai, "fastsafetensors": peers.fastsafetensors}.items():
-            yield load._replace(
-                title=f"{load.title}, beside {name}", peers={name: partial(peer, path)}, target=2
-            )
+    if key == "safetensors":
+        yield from _beside_rivals(path, load)
     if key in _LOOPS:
         yield from _loops(path, load, title, _LOOPS[key])
     if key in ("v2", "v1-columns", "dcp"):
@@ -80,8 +79,34 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
             f"plain read, {threads} thread{'s' * (threads > 1)}": partial(floor, threads)
             for threads in (1, 2, 8)
         }
-        cold = partial(_forget, path)
+        cold = partial(page_cache.forget, peers.files_of(path))
         yield Contest(f"cold {load.title}", ours, plain, load.nbytes, 0.9, before=cold, agree=False)
+
+
+def _on_the_host(ways: dict[str, Load], path: Path) -> Contenders:
+    return {way: partial(load, [str(path)], "cpu") for way, load in ways.items()}
+
+
+def _beside_rivals(path: Path, load: Contest) -> Iterator[Contest]:
+    """Race warm against warm, and then cold against cold."""
+    for name in ("Run:ai", "fastsafetensors"):
+        rival, title = RIVALS[name], f"{load.title}, beside {name}"
+        if not find_spec(rival.module):
+            print(f"{name} is not installed, so its rows are left out.", file=sys.stderr)
+            continue
+        yield load._replace(
+            title=title,
+            peers=_on_the_host(rival.warm, path),
+            target=2,
+            before=partial(page_cache.warm, [path]),
+        )
+        # Which of direct and buffered reads is the faster from a cold cache depends on the disk.
+        yield load._replace(
+            title=f"cold {title}",
+            peers=_on_the_host(rival.cold | rival.warm, path),
+            target=1,
+            before=partial(page_cache.forget, [path]),
+        )
 
 
 def _loops(path: Path, load: Contest, title: str, target: float) -> Iterator[Contest]:
@@ -99,9 +124,3 @@ def _loops(path: Path, load: Contest, title: str, target: float) -> Iterator[Con
             peers={"load_checkpoint": partial(loop, tf.train, order)},
             target=target,
         )
-
-
-def _forget(path: Path) -> None:
-    for file in peers.files_of(path):
-        with open(file, "rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

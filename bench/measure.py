@@ -129,6 +129,10 @@ def run(contest: Contest, repeats: int) -> tuple[float, str]:
 COLUMNS = "Work", "gpuckpt", "Fastest peer", "Floor", "Speed-up", "Target", "Met", "Extra MiB"
 
 
+def verdict(met: bool) -> str:
+    return "yes" if met else "no"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 

@@ -77,41 +77,12 @@ def tensorflow(path: Path, workload: Workload) -> dict[str, Callable[[], Tensors
     return peers
 
 
-def safetensors(path: Path, device: str = "cpu") -> Tensors:
-    from safetensors.torch import load_file
-
-    tensors = load_file(path, device)
-    return {name: t.clone() for name, t in tensors.items()} if device == "cpu" else tensors
-
-
-def fastsafetensors(path: Path, device: str = "cpu") -> Tensors:
-    from fastsafetensors import fastsafe_open
-
-    with fastsafe_open([str(path)], device=device, nogds=True) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-
-
-def runai(path: Path, device: str = "cpu") -> Tensors:
-    from runai_model_streamer import SafetensorsStreamer
-
-    with SafetensorsStreamer() as streamer:
-        streamer.stream_file(str(path))
-        return {name: tensor.to(device) for name, tensor in streamer.get_tensors()}
-
-
-def instanttensor(path: Path, device: str) -> Tensors:
-    import torch
-    from instanttensor import safe_open
-
-    with safe_open([str(path)], framework="pt", device=torch.device(device).index) as file:
-        return {name: tensor.clone() for name, tensor in file.tensors()}  # it reuses its buffer
-
-
-def dcp_load(folder: Path, shapes: Shapes, device: str = "cpu") -> Tensors:
+def dcp_load(folder: Path, shapes: Shapes, device: str = "cpu", dtype: str = "float32") -> Tensors:
     import torch
     import torch.distributed.checkpoint as dcp
 
-    state = {name: torch.empty(shape, device=device) for name, shape in shapes.items()}
+    empty = partial(torch.empty, dtype=getattr(torch, dtype), device=device)
+    state = {name: empty(shape) for name, shape in shapes.items()}
     plain = (folder / ".metadata").exists()
     reader = dcp.FileSystemReader(folder) if plain else dcp.HuggingFaceStorageReader(str(folder))
     with warnings.catch_warnings(action="ignore"):

@@ -23,6 +23,37 @@ def transformer(layers: int, width: int = 1024, vocabulary: int = 30522) -> Shap
     return shapes
 
 
+def decoder(layers: int, width: int = 4096, vocabulary: int = 32000) -> Shapes:
+    """Return the shapes of a Llama-like model: 218 million values a layer at the default width."""
+    shapes: Shapes = {"embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width)}
+    keys, inner = width // 4, width * 7 // 2
+    block = {
+        "input_norm": (width,),
+        "q_proj": (width, width),
+        "k_proj": (keys, width),
+        "v_proj": (keys, width),
+        "o_proj": (width, width),
+        "mlp_norm": (width,),
+        "gate_proj": (inner, width),
+        "up_proj": (inner, width),
+        "down_proj": (width, inner),
+    }
+    for layer in range(layers):
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in block.items()}
+    return shapes
+
+
+def experts(layers: int, count: int, width: int = 1088, inner: int = 128) -> Shapes:
+    """Return the shapes of a mixture's experts, with three tensors for each."""
+    expert = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
+    return {
+        f"layers.{layer}.experts.{number}.{name}": shape
+        for layer in range(layers)
+        for number in range(count)
+        for name, shape in expert.items()
+    }
+
+
 def many_small(count: int) -> Shapes:
     return {f"block_{i // 10}/unit_{i % 10}/kernel": (16, 8 + i % 57) for i in range(count)}
 
