@@ -1,4 +1,4 @@
-"""Runs a function on several gloo ranks, on loopback."""
+"""Runs a function on several ranks, on loopback."""
 
 import datetime
 import os
@@ -10,19 +10,22 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 
-def _rank_main(rank, count, folder, function, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _rank_main(rank, count, backend, folder, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if backend == "nccl":
+        torch.cuda.set_device(rank)  # it takes a card for each rank
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=120)
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, limit, count, rank)
+    dist.init_process_group(backend, store, limit, count, rank)
     Path(folder, str(rank)).write_bytes(pickle.dumps(function(*arguments)))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, backend="gloo"):
     """Return what each rank's call returns."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank_main, (count, folder, function, arguments), count)
+        shared = count, backend, folder, function, arguments
+        torch.multiprocessing.spawn(_rank_main, shared, count)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
