@@ -3,23 +3,23 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from . import geometry, targets
+from . import coverage, geometry, partitions, resuming, targets
 from .catalog import Piece
 from .checkpoint import Checkpoint
 from .dtypes import Array, HostArray, NumpyDType, from_numpy
-from .errors import CheckpointError, MismatchError, suggest
+from .errors import CheckpointError, MismatchError, listed, suggest
 from .execute import execute
 from .geometry import Box, Shape
 from .plan import Request, Selection, select
 from .report import Report
 from .route import Route, make_route
 from .rules import Matcher, Rule
-from .training_state import is_bookkeeping
+from .training_state import is_bookkeeping, mistaken_drop
 
 _COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
 _HINTED = 20  # problems of a kind that get near names, which are slow to find
@@ -33,6 +33,7 @@ class Target(NamedTuple):
     identity: Hashable  # equal for tied weights
     blank: bool = False  # it has no values to keep
     optional: bool = False  # it needs no source, even when strict
+    unsaved: bool = False  # checkpoints omit it, as its module computes it
 
 
 class Feed(NamedTuple):
@@ -65,7 +66,13 @@ class Assignment:
         strict: bool,
         skip: Callable[[str], bool],
         whole: bool = True,
+        *,
+        branches: Iterable[str] = (),
+        in_stored_order: Callable[[str, Feed], bool] = lambda target, feed: False,
     ) -> None:
+        """`branches` names the destination's empty subtrees. `in_stored_order` says where the
+        rows of a partitioned table may stay as they are stored, however the graph looks them up.
+        """
         self.checkpoint, self.targets = checkpoint, wanted
         self.feeds: dict[str, list[Feed]] = {}
         self.fills: dict[str, HostArray] = {}
@@ -75,6 +82,7 @@ class Assignment:
         self._matcher = Matcher(rules)
         self._route = functools.cache(make_route)
         self._failed: set[str] = set()
+        self._left_behind: dict[str, str] = {}  # optimizer state, and the target that it lacks
 
         names = list(checkpoint.catalog.names)
         by_name: dict[str, list[Feed]] = {}
@@ -86,31 +94,24 @@ class Assignment:
             if self._failed.isdisjoint(group):
                 self._settle(group, by_name)
         self._explain(strays)
-        if self.report.resized:
-            self._lapses += self.lacking(set(self.report.resized))
+        self._problems += partitions.check_order(
+            checkpoint.catalog,
+            (
+                feed.selection.entry
+                for target, feeds in by_name.items()
+                for feed in feeds
+                if feed.route.rule.partition_strategy is None
+                and feed.selection.entry.boxes[1:]
+                and not in_stored_order(target, feed)
+            ),
+        )
+        if self._left_behind:
+            self._check_optimizers(by_name, branches)
         self.written = dict.fromkeys([*self.feeds, *self.fills])
         if problems := self._problems + (
             self._lapses + self._matcher.idle(names, checkpoint.suggest) if strict else []
         ):
             raise CheckpointError.of(problems, checkpoint.path)
-
-    def lacking(self, names: Collection[str]) -> list[CheckpointError]:
-        """Find those of `names` that lack a part which targets fused by the same rules have."""
-        fused = {
-            name: rules
-            for name, feeds in self.feeds.items()
-            if name not in self.fills
-            and (rules := frozenset(f.route.rule for f in feeds if f.route.rule.into is not None))
-        }
-        kinds = set(fused.values())
-        absent = {
-            own: next((min(k - own, key=str) for k in kinds if own < k), None) for own in kinds
-        }
-        return [
-            MismatchError(f"'{name}' lacks the part that {rule} gives to others like it")
-            for name, own in fused.items()
-            if name in names and (rule := absent[own])
-        ]
 
     def _send(
         self, name: str, by_name: dict[str, list[Feed]], skip: Callable[[str], bool]
@@ -121,12 +122,20 @@ class Assignment:
             self.report.dropped.append(name)
             return
         matches = self._matcher.for_source(name)
-        if matches[0][0].drop or (
-            self.targets.keys().isdisjoint([target for _, target in matches])
-            and (is_bookkeeping(name) or self.checkpoint.is_optimizer_state(name))
-        ):
+        first = matches[0][0]
+        if first.drop:
+            if cause := mistaken_drop(first.source or "", name):
+                self._lapses.append(MismatchError(cause, tensor=name))
             self.report.dropped.append(name)
             return
+        if self.targets.keys().isdisjoint([target for _, target in matches]):
+            if is_bookkeeping(name):
+                self.report.dropped.append(name)
+                return
+            if self.checkpoint.is_optimizer_state(name):
+                self._left_behind[name] = matches[0][1]
+                return
+        taken: list[Box] = []
         located: dict[Box, Piece] = {}
         for rule, target in matches:
             if target not in self.targets:
@@ -136,7 +145,9 @@ class Assignment:
                 entry = self.checkpoint.entry(name)
                 route = self._route(entry.shape, rule, self.targets[target].shape)
                 targets.check_dtype(entry, self.targets[target].dtype)
-                selection = select(catalog, entry, route.region)
+                if rule.partition_strategy == "mod":
+                    route = route._replace(dealt=partitions.mod_cuts(entry))
+                selection = select(catalog, entry, route.stored_region)
             except CheckpointError as error:
                 if isinstance(error, MismatchError):
                     error.cause = f"for '{target}', {error.cause}"
@@ -148,6 +159,38 @@ class Assignment:
             if matches[1:]:  # routes share their pieces, so that the plan reads each once
                 selection.pieces[:] = [located.setdefault(p.box, p) for p in selection.pieces]
             by_name.setdefault(target, []).append(Feed(route, selection))
+            taken.append(route.region)
+        if first.region is not None and len(taken) == len(matches):
+            self._account_for_rest(name, entry.shape, taken)
+
+    def _account_for_rest(self, name: str, shape: Shape, taken: list[Box]) -> None:
+        """One region is a crop, but several are a split, which should use all of the source."""
+        rest = coverage.gap(geometry.whole(shape), tuple(taken))
+        if rest is None:
+            return
+        if self._matcher.drops_rest(name):
+            self.report.dropped.append(name)
+        elif taken[1:]:
+            self.report.unused.append(name)
+            cause = (
+                f"unused in part, as no rule's region takes {geometry.describe(rest)} of shape "
+                f"{list(shape)}; add rules for the rest, or a later one that drops it"
+            )
+            self._lapses.append(MismatchError(cause, tensor=name))
+
+    def _check_optimizers(self, by_name: Mapping[str, list[Feed]], branches: Iterable[str]) -> None:
+        used = (feed.selection.entry.name for feeds in by_name.values() for feed in feeds)
+        places = [*self.targets, *branches]
+        lost = resuming.lost_state(self.checkpoint, self._left_behind, used, places)
+        self.report.dropped += [name for name in self._left_behind if name not in lost]
+        self.report.dropped.sort()
+        self.report.unused += lost
+        if lost:
+            cause = (
+                f"the destination has an optimizer, but no place for its state {listed(lost)}; "
+                "make the optimizer create its state before the restore, or drop that by a rule"
+            )
+            self._lapses.append(MismatchError(cause))
 
     def _settle(self, group: list[str], by_name: Mapping[str, list[Feed]]) -> None:
         """Decide what one destination, known under the names in `group`, receives."""
@@ -164,19 +207,31 @@ class Assignment:
         if feeds and self._record(group, feeds):
             return
         rules = [feed.route.rule for each in spellings for feed in each]
-        if not feeds:
+        self._leave_uncovered(group, feeds, rules)
+
+    def _leave_uncovered(self, group: list[str], feeds: list[Feed], rules: list[Rule]) -> None:
+        """Decide about the elements of a destination that its feeds, if any, do not write."""
+        name, target = group[0], self.targets[group[0]]
+        if not any(rule.resize or rule.vocab or rule.fill is not None for rule in rules):
             rules = [rule for rule in map(self._matcher.for_target, group) if rule]
+        is_meant = bool(rules)
         uncovered = 0 not in target.shape
         fills = {repr(rule.fill): rule.fill for rule in rules if rule.fill is not None}
+        places = [feed.route.place for feed in feeds]
         if uncovered and fills:
             self._set_fill(name, list(fills.values()))
+        elif uncovered and target.blank and target.unsaved and not feeds:
+            self._problem(coverage.uncomputed(name))
         elif uncovered and target.blank:
-            cover = "its sources cover only a part" if feeds else "it has no source"
-            self._problem(f"'{name}' has no values of its own, and {cover}; give a rule with fill=")
-        elif not feeds and not rules and not target.optional:
+            self._problem(coverage.valueless(name, target.shape, places, is_meant))
+        elif feeds and not is_meant:
+            self._lapses.append(MismatchError(coverage.partly_filled(name, target.shape, places)))
+        elif not is_meant and not target.optional:
             self._lapses.append(MismatchError(f"nothing fills '{name}'"))
         if not feeds and (fills or not target.optional):
             self.report.missing += group
+        elif not feeds and target.unsaved:
+            self.report.unsaved += group
 
     def _record(self, group: list[str], feeds: list[Feed]) -> bool:
         """Accept a destination's feeds, and say whether they cover all of it."""
@@ -188,6 +243,10 @@ class Assignment:
             left, cropped = left - size, cropped or size != math.prod(route.shape)
             sources.append(entry.name)
             report.bytes += size * stored.numpy.itemsize
+            if vocab := route.rule.vocab:
+                report.tokens |= dict.fromkeys(
+                    group, (vocab.matches.matched, vocab.matches.new_used)
+                )
             if stored.numpy != target.dtype:
                 report.cast |= dict.fromkeys(group, (stored.name, from_numpy(target.dtype).name))
         report.restored |= dict.fromkeys(group, tuple(sources))
@@ -224,7 +283,7 @@ class Assignment:
         return True
 
     def _explain(self, strays: list[tuple[str, str]]) -> None:
-        self.report.unused = list(dict.fromkeys(name for name, _ in strays))
+        self.report.unused += dict.fromkeys(name for name, _ in strays)
         free = self.report.missing or list(self.targets)
         for number, (name, target) in enumerate(strays):
             cause = "no destination has its name" if name == target else f"there is no '{target}'"

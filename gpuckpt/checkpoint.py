@@ -22,6 +22,7 @@ from .errors import (
     suggest,
 )
 from .execute import Progress, execute
+from .misfits import misfit
 from .plan import Selection, select
 from .store import store_of
 from .training_state import is_optimizer_state, is_slot
@@ -202,8 +203,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return [names] if isinstance(names, str) else self if names is None else names
 
     def is_optimizer_state(self, name: str) -> bool:
-        catalog = self.catalog
-        return is_optimizer_state(name, catalog.names) or catalog.variable(name).of_optimizer
+        variable = self.catalog.variable(name)
+        if variable.node is not None:  # an object graph outranks names
+            return variable.of_optimizer
+        return is_optimizer_state(name, self.catalog.names)
 
     def suggest(self, name: str) -> str:
         """Offer the stored names that `name` may have meant, also as a variable's name or path."""
@@ -242,7 +245,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
         try:
             if out.shape != shape:
-                raise MismatchError(targets.misfit(shape, out.shape))
+                raise MismatchError(misfit(shape, out.shape))
             targets.check_dtype(entry, out.dtype)
         except MismatchError as error:
             raise error.at(self.path, entry.name) from None

@@ -4,17 +4,19 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cache, partial
 
 from . import geometry, regions, shortcut, targets
-from .assignment import Assignment, Target
+from .assignment import Assignment, Feed, Target
 from .backends.host import HOST
 from .checkpoint import Checkpoint
 from .dtypes import Array, DType, HostArray, NumpyDType, after_cast, from_numpy
 from .errors import CheckpointError, MismatchError
 from .execute import execute
+from .fusions import Fusions
 from .geometry import Box, Shape
+from .partitions import even_cuts, row_cuts
 from .plan import Request
 from .route import moved_shape, reshaped
 from .rules import SAME_NAME, Matcher, Rule
@@ -34,16 +36,22 @@ class Contents:
         cast: NumpyDType | None = None,
         verify: bool = True,
         whole: bool = True,
+        *,
+        partitions: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        """Unless `whole` is false, a lost shard is an error even if no chosen tensor needs it."""
+        """Unless `whole` is false, a lost shard is an error even if no chosen tensor needs it.
+
+        `partitions` says how the tensors will be cut, if they are to be saved. Other cuts would
+        scramble a "mod" table, so it then needs a rule. Without it, rows stay as they are stored.
+        """
         kinds = _targets_of(checkpoint, rules, skip, cast)
         wanted = {
             name: Target(shape, dtype.numpy, name, True) for name, (shape, dtype) in kinds.items()
         }
-        self._assignment = Assignment(checkpoint, wanted, rules, True, skip, whole)
-        # A fused tensor takes its shape from its parts, so without the last it would look whole.
-        if problems := self._assignment.lacking(kinds):
-            raise CheckpointError.of(problems, checkpoint.path)
+        in_stored_order = partial(_keeps_rows, wanted, partitions)
+        self._assignment = Assignment(
+            checkpoint, wanted, rules, True, skip, whole, in_stored_order=in_stored_order
+        )
         self.report = self._assignment.report
         self.sources = {
             name: Source(name, shape, dtype, partial(self._fetch, name))
@@ -91,6 +99,30 @@ class Contents:
         execute(plans)
 
 
+def _keeps_rows(
+    wanted: Mapping[str, Target],
+    partitions: Mapping[str, Sequence[int]] | None,
+    name: str,
+    feed: Feed,
+) -> bool:
+    """Say whether each row of a source stays at its place in its partition."""
+    if partitions is None:
+        return True
+    route, entry, shape = feed.route, feed.selection.entry, wanted[name].shape
+    counts = partitions.get(name, ())
+    if not isinstance(counts, Sized) or not len(counts) == len(shape) > 0:
+        return False
+    all_rows = (0, entry.shape[0])
+    return (
+        route.region[0] == route.place[0] == all_rows
+        and route.order[0] == 0
+        and (route.rows is None or route.axis != 0)
+        and shape[0] == entry.shape[0]
+        and counts[0] == len(cuts := row_cuts(entry))
+        and cuts == even_cuts(shape[0], len(cuts))
+    )
+
+
 def _window(box: Box, shape: Shape, itemsize: int) -> Box:
     """Return what to read for a block: all of a small tensor, or else the blocks that follow."""
     if math.prod(shape) * itemsize <= WINDOW_BYTES:
@@ -111,6 +143,7 @@ def _targets_of(
 ) -> dict[str, tuple[Shape, DType]]:
     """Work out the shape and dtype of each tensor that the rules make."""
     found: dict[str, tuple[Shape, DType]] = {}
+    fusions = Fusions()
     matcher, shape_after = Matcher(rules), cache(_shape_after)
     for name in (name for name in checkpoint.catalog.names if not skip(name)):
         for rule, target in matcher.for_source(name):
@@ -121,6 +154,8 @@ def _targets_of(
                 shape = shape_after(entry.shape, rule)
             except ValueError as error:
                 raise MismatchError(f"for '{target}', {error}", checkpoint.path, name) from None
+            if rule.into is not None:
+                fusions.add(target, rule, shape)
             result = after_cast(entry.dtype.numpy, cast)
             dtype = entry.dtype if result == entry.dtype.numpy else from_numpy(result)
             other, other_dtype = found.setdefault(target, (shape, dtype))
@@ -129,7 +164,10 @@ def _targets_of(
                 raise CheckpointError(cause, checkpoint.path, name)
             if other != shape:
                 found[target] = tuple(map(max, shape, other)), dtype
-    return dict(sorted(found.items()))
+    return {
+        name: (fusions.full_shape(name, shape), dtype)
+        for name, (shape, dtype) in sorted(found.items())
+    }
 
 
 def _shape_after(source: Shape, rule: Rule) -> Shape:
@@ -138,5 +176,5 @@ def _shape_after(source: Shape, rule: Rule) -> Shape:
         raise ValueError("resize=True and reshape=True need a destination to take the shape from")
     if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):
         axis = rule.vocab.axis % len(shape)
-        return (*shape[:axis], rule.vocab.rows[1], *shape[axis + 1 :])
+        return (*shape[:axis], rule.vocab.new_rows, *shape[axis + 1 :])
     return regions.smallest_shape(rule.into, shape)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from .errors import MismatchError, suggest
+from .training_state import mistaken_drop
 
 Patterns = str | Sequence[str] | None
 
@@ -22,17 +23,26 @@ def name_filter(
     )
 
 
-def check_patterns(names: Sequence[str], path: str, *given: Patterns) -> None:
-    for pattern in (pattern for patterns in given for pattern in _compile(patterns)):
+def check_patterns(names: Sequence[str], path: str, include: Patterns, exclude: Patterns) -> None:
+    for pattern in _compile(include) + _compile(exclude):
         if not any(map(pattern.fullmatch, names)):
             hint = suggest(pattern.pattern, names) or "; it must match a whole name"
             raise MismatchError(f"the pattern '{pattern.pattern}' matches nothing{hint}", path)
+    for pattern in _compile(exclude):
+        for name in filter(pattern.fullmatch, names):
+            if cause := mistaken_drop(pattern.pattern, name):
+                raise MismatchError(cause, path, name)
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Compile a user's regular expression, or raise ValueError."""
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    except RecursionError:
+        raise ValueError(f"the pattern {pattern!r} is nested too deeply") from None
 
 
 def _compile(patterns: Patterns) -> list[re.Pattern[str]]:
-    try:
-        return [
-            re.compile(p) for p in ([patterns] if isinstance(patterns, str) else patterns or ())
-        ]
-    except re.error as error:
-        raise ValueError(f"{error.pattern!r} is not a regular expression: {error}") from None
+    return list(map(compile_pattern, [patterns] if isinstance(patterns, str) else patterns or ()))

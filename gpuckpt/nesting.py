@@ -29,3 +29,12 @@ def _leaves(arrays: Mapping[str, Any], prefix: str, separator: str) -> Iterator[
             yield from _leaves(value, f"{prefix}{key}{separator}", separator)
         else:
             yield f"{prefix}{key}", value
+
+
+def empty_branches(arrays: Mapping[str, Any], separator: str) -> Iterator[str]:
+    """Name each empty mapping within a mapping, which `flatten` passes over."""
+    for key, value in arrays.items():
+        if isinstance(value, Mapping) and not value:
+            yield str(key)
+        elif isinstance(value, Mapping):
+            yield from (f"{key}{separator}{name}" for name in empty_branches(value, separator))

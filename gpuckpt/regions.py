@@ -155,3 +155,14 @@ def smallest_shape(region: Region, shape: Shape) -> Shape:
             raise ValueError("a region cannot count from the end of a shape that is not known")
         least.append(max(stop, start + (next(sizes) if isinstance(item, slice) else 1)))
     return tuple(least)
+
+
+def first_corner(region: Region, rank: int) -> Shape:
+    """Return where a region starts on each axis, as far as that is known without a shape."""
+    parsed = parse(region)
+    if isinstance(parsed, _Part):
+        return (0,) * rank
+    if isinstance(parsed, _Extents):
+        return tuple(start for start, _ in parsed.extents)
+    items = _items(region, (1,) * rank)
+    return tuple(item.start or 0 if isinstance(item, slice) else item for item in items)

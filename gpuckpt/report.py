@@ -16,8 +16,10 @@ class Report:
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)  # target: (from, to)
     resized: list[str] = field(default_factory=list)  # targets that their sources cover in part
     missing: list[str] = field(default_factory=list)  # targets without a source
-    unused: list[str] = field(default_factory=list)  # sources without a target
+    unused: list[str] = field(default_factory=list)  # sources without a target, in whole or in part
     dropped: list[str] = field(default_factory=list)  # by a rule, or as training state
+    unsaved: list[str] = field(default_factory=list)  # kept: a module's state dict omits them
+    tokens: dict[str, tuple[int, int]] = field(default_factory=dict)  # target: (matched, of new)
     skipped: dict[str, str] = field(default_factory=dict)  # by `convert`: name, reason
     inferred: list[str] = field(default_factory=list)  # by `convert`: those of inferred shapes
     destination: str = ""  # of `convert`, with its format
@@ -35,6 +37,11 @@ class Report:
         rows = [("restored", len(self.restored), ""), ("cast", len(self.cast), casts)]
         for kind in ("resized", "missing", "unused", "dropped"):
             rows.append((kind, len(getattr(self, kind)), listed(getattr(self, kind), most=3)))
+        if self.unsaved:
+            kept = f"{listed(self.unsaved, most=3)}: as the constructor computed them"
+            rows.append(("unsaved", len(self.unsaved), kept))
+        for name, (matched, total) in self.tokens.items():
+            rows.append(("matched", matched, f"of the {total} tokens of '{name}'"))
         reasons: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
             reasons.setdefault(reason, []).append(name)

@@ -1,7 +1,7 @@
 """`restore`, and the steps of it that the framework adapters share."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import aliasing, checkpoint, geometry, targets
@@ -12,7 +12,7 @@ from .errors import CheckpointError, MismatchError, listed, printable, releases_
 from .execute import Progress, execute
 from .filters import name_filter
 from .geometry import Box
-from .nesting import flatten
+from .nesting import empty_branches, flatten
 from .report import Report
 from .rules import Rules, as_rules
 from .sharing import SharedChecksums, Team
@@ -46,7 +46,7 @@ def restore(
     >>> print(gpuckpt.restore({"embedding": table}, "model.ckpt", [Rule("emb", "embedding")]))
 
     Everything is checked before the first byte is written. With `strict`, it is an error if an
-    array has no source, a tensor has no destination, or a rule matches nothing.
+    element has no source, a tensor has no destination, or a rule matches nothing.
     """
     start = time.perf_counter()
     flat = flatten(arrays, "/")
@@ -54,7 +54,8 @@ def restore(
         targets.check_writable(array, name)
     wanted = {name: Target(a.shape, a.dtype, aliasing.identity(a)) for name, a in flat.items()}
     with checkpoint.open(path, storage_options=storage_options) as ckpt:
-        assignment = assign(ckpt, wanted, rules, strict, drop_optimizer)
+        branches = empty_branches(arrays, "/")
+        assignment = assign(ckpt, wanted, rules, strict, drop_optimizer, branches)
         windows = [
             Window(name, geometry.whole(flat[name].shape), flat[name])
             for name in assignment.written
@@ -66,10 +67,16 @@ def restore(
 
 
 def assign(
-    ckpt: Checkpoint, wanted: Mapping[str, Target], rules: Rules, strict: bool, drop_optimizer: bool
+    ckpt: Checkpoint,
+    wanted: Mapping[str, Target],
+    rules: Rules,
+    strict: bool,
+    drop_optimizer: bool,
+    branches: Iterable[str] = (),
 ) -> Assignment:
+    """`branches` names the destination's subtrees that hold no array."""
     skip = name_filter(None, None, ckpt.is_optimizer_state if drop_optimizer else None)
-    return Assignment(ckpt, wanted, as_rules(rules), strict, skip)
+    return Assignment(ckpt, wanted, as_rules(rules), strict, skip, branches=branches)
 
 
 def check_apart(windows: Sequence[Window], path: str) -> None:

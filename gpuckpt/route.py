@@ -11,26 +11,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import backends, geometry, regions
+from . import backends, geometry, partitions, regions
 from .dtypes import Array, HostArray
 from .errors import MismatchError
 from .geometry import Box, Shape
+from .misfits import misfit
 from .plan import Remapped
 from .rules import Rule
-from .targets import misfit
 
 
 class Route(NamedTuple):
     """It depends on shapes alone, so a model's layers share their routes."""
 
     rule: Rule
-    region: Box  # of the source
+    region: Box  # of the source, with its rows in the order of their ids
     order: tuple[int, ...]  # the region's axes after `permute`, those of a single index last
     shape: Shape  # after `reshape`, with the destination's rank
     place: Box  # of the destination; it takes the elements from the first corner of `shape` on
     back: tuple[int, ...] | None = None  # undoes `order`, if a transpose is all that it takes
     axis: int = 0
     rows: HostArray | None = None  # for a vocabulary: where each index along `axis` goes, or -1
+    dealt: partitions.Cuts = ()  # for "mod": the partitions over which the source's rows are dealt
+
+    @property
+    def stored_region(self) -> Box:
+        """The box of the stored tensor that holds `region`."""
+        return ((0, self.dealt[-1][1]), *self.region[1:]) if self.dealt else self.region
 
     @property
     def size(self) -> int:
@@ -43,7 +49,7 @@ class Route(NamedTuple):
     def views(self, window: Box, out: Array) -> Iterator[tuple[Box, Array]]:
         """Yield (box of the source, view of `out`), where `out` holds `window` of the target."""
         if self.back is not None and window == self.place:
-            yield self.region, out.transpose(self.back) if self.back[1:] else out
+            yield from self._stored(self.region, out.transpose(self.back) if self.back[1:] else out)
             return
         shared = geometry.intersect(self.place, window)
         if shared is None:
@@ -59,20 +65,48 @@ class Route(NamedTuple):
             bounds = int(kept[0]), int(kept[-1]) + 1
             box = (*box[: self.axis], bounds, *box[self.axis + 1 :])
             rows = self.rows[slice(*bounds)]
-            rows = backends.owner(out).upload(np.where(rows < stop, rows - start, -1))
+            rows = np.where(rows < stop, rows - start, -1)
         sizes = geometry.shape_of(self.region)
         moved = tuple(sizes[axis] for axis in self.order)
         groups = _groups(moved, self.shape)
         back = geometry.inverse(self.order)
+        remap = None
+        if rows is not None:
+            (first,) = (ours.start for ours, theirs in groups if self.axis in theirs)
+            remap = _Remap(self.order[first], rows)
         for found, view in _unreshape(groups, moved, self.shape, box, out, ()):
             source = tuple(
                 (a + found[i][0], a + found[i][1]) for i, (a, _) in zip(back, self.region)
             )
-            view = view.transpose(back) if back else view
-            if rows is not None:
-                (first,) = (ours.start for ours, theirs in groups if self.axis in theirs)
-                view = Remapped(view, self.order[first], rows)
-            yield source, view
+            yield from self._stored(source, view.transpose(back) if back else view, remap)
+
+    def _stored(
+        self, box: Box, view: Array, remap: "_Remap | None" = None
+    ) -> Iterator[tuple[Box, Array]]:
+        """Turn a box of the source, whose rows are ids, into boxes of the stored tensor."""
+        if not self.dealt:
+            yield box, remap.over(view) if remap else view
+            return
+        # A partition holds every nth id, so its share of the destination is a strided view.
+        for stored_rows, ids in partitions.dealt_out(self.dealt, *box[0]):
+            if remap and remap.axis == 0:
+                share = _Remap(0, remap.rows[ids].copy()).over(view)
+            else:
+                share = remap.over(view[ids]) if remap else view[ids]
+            yield (stored_rows, *box[1:]), share
+
+
+class _Remap:
+    """A vocabulary's rows along an axis of the source. Views share one copy on the device."""
+
+    def __init__(self, axis: int, rows: HostArray) -> None:
+        self.axis, self.rows = axis, rows
+        self._uploaded: Array | None = None
+
+    def over(self, view: Array) -> Remapped:
+        if self._uploaded is None:
+            self._uploaded = backends.owner(view).upload(self.rows)
+        return Remapped(view, self.axis, self._uploaded)
 
 
 def moved_shape(source: Shape, rule: Rule) -> tuple[Box, tuple[int, ...], Shape]:
@@ -113,7 +147,9 @@ def make_route(source: Shape, rule: Rule, target: Shape) -> Route:
         place = geometry.whole(tuple(map(min, shape, room)))
         return Route(rule, region, order, shape, place)
     if shape != room:
-        raise MismatchError(misfit(shape, room))
+        # Advice about the shape that these steps have made would not apply to the stored one.
+        as_stored = rule.permute is None and not rule.reshape and rule.vocab is None
+        raise MismatchError(misfit(shape, room, advise=as_stored))
     shape, sizes = geometry.shape_of(place), geometry.shape_of(region)
     is_transpose = 0 not in shape and shape == tuple(sizes[axis] for axis in order)
     return Route(
@@ -126,16 +162,9 @@ def _remapping(route: Route, target: Shape) -> Route:
     if not -len(shape) <= axis < len(shape):
         raise MismatchError(f"shape {list(shape)} has no axis {axis} for the vocabulary")
     axis %= len(shape)
-    rows, count = route.rule.vocab.rows
     if target != (wanted := (*shape[:axis], target[axis], *shape[axis + 1 :])):
-        raise MismatchError(misfit(wanted, target))
-    if len(rows) > shape[axis]:
-        raise MismatchError(f"the old vocabulary has {len(rows):,} tokens for {shape[axis]:,} rows")
-    if count != target[axis]:
-        raise MismatchError(
-            f"the new vocabulary makes {count:,} rows, and the destination has {target[axis]:,}; "
-            "oov_buckets counts any that follow the tokens"
-        )
+        raise MismatchError(misfit(wanted, target, advise=False))
+    rows = route.rule.vocab.rows(shape[axis], target[axis])
     moved = tuple(geometry.shape_of(route.region)[index] for index in route.order)
     if 0 not in shape and not any(
         theirs == range(axis, axis + 1) and len(ours) == 1 for ours, theirs in _groups(moved, shape)

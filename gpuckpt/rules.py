@@ -11,7 +11,12 @@ from typing import Any, TypeAlias
 
 from . import regions
 from .errors import CheckpointError, suggest
+from .filters import compile_pattern
 from .vocabulary import Vocabulary
+
+# References to groups that `re` would copy as text: other languages' $1, ${1} and $<name>, sed's
+# \0, and the control character that Python makes of "\1" without an r before it.
+_FOREIGN_GROUP = re.compile(r"\$(?:[0-9]+|\{\w+\}|<\w+>)|\\0(?![0-7])|[\x01-\x07]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,15 +25,17 @@ class Rule:
 
     >>> Rule(r"(.*)/kernel", r"\\1.weight", permute=(1, 0))
 
-    The steps are `region` of the source, `permute`, `reshape`, then one of `into`, `resize` and
-    `vocab`. Elements that no source covers keep their values, or take `fill`. If `source` is
-    None, `target` is a pattern for destinations that are meant to have no source.
+    The steps are `partition_strategy`, `region` of the source, `permute`, `reshape`, then one of
+    `into`, `resize` and `vocab`. Elements that `resize` or `vocab` leave uncovered keep their
+    values, or take `fill`. If `source` is None, `target` is a pattern for destinations that are
+    meant to have no source, in whole or in part.
     """
 
     source: str | None
     target: str | None = None
     _: KW_ONLY
     drop: bool = False
+    partition_strategy: str | None = None  # "mod" or "div", as in TensorFlow's embedding_lookup
     region: regions.Region = None
     permute: Sequence[int] | None = None
     reshape: Sequence[int] | bool | None = None  # True takes the destination's shape
@@ -46,16 +53,29 @@ class Rule:
             raise ValueError("a rule that drops takes nothing but a source")
         if len(placements := {"into", "resize", "vocab"}.intersection(given)) > 1:
             raise ValueError(f"{' and '.join(sorted(placements))} exclude each other")
-        try:
-            pattern = self.pattern
-            if self.source is not None and self.target is not None:
-                pattern.sub(self.target, "")
-        except (re.error, IndexError) as error:
-            raise ValueError(f"{self} is not a valid pattern and replacement: {error}") from None
+        if self.partition_strategy not in (None, "mod", "div"):
+            raise ValueError(
+                f"partition_strategy is 'mod' or 'div', not {self.partition_strategy!r}"
+            )
+        self._check_names()
         for region in (self.region, self.into):
             regions.parse(region)
         if self.vocab is not None:
             object.__setattr__(self, "vocab", Vocabulary.of(self.vocab))
+
+    def _check_names(self) -> None:
+        pattern = self.pattern
+        if self.source is None or self.target is None:
+            return
+        if foreign := _FOREIGN_GROUP.search(self.target):
+            raise ValueError(
+                f"in the target {self.target!r}, {foreign[0]!r} would be copied as it is; write a "
+                r"group as \1 or \g<name>, in a raw string, and a dollar sign as \044"
+            )
+        try:
+            pattern.sub(self.target, "")
+        except (re.error, IndexError) as error:
+            raise ValueError(f"{self} has a target that is not valid: {error}") from None
 
     def _check_types(self) -> None:
         kinds: dict[str, Any] = {"source": str | None, "target": str | None, "drop": bool}
@@ -74,7 +94,7 @@ class Rule:
 
     @property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile((self.target or "") if self.source is None else self.source)
+        return compile_pattern((self.target or "") if self.source is None else self.source)
 
     def __str__(self) -> str:
         return f"the rule for '{self.target if self.source is None else self.source}'"
@@ -92,7 +112,11 @@ def _is_set(value: object) -> bool:
 def as_rules(rules: Rules) -> list[Rule]:
     """Check a `rules=` argument, reading it if it is a path."""
     if isinstance(rules, str | os.PathLike):
-        return _read(os.path.expanduser(rules))
+        path = os.path.expanduser(rules)
+        try:
+            return _read(path)
+        except RecursionError:
+            raise CheckpointError("its values are nested too deeply to be rules", path) from None
     listed = [rules] if isinstance(rules, Rule) else list(rules or ())
     if not all(isinstance(rule, Rule) for rule in listed):
         raise TypeError("rules is a list of gpuckpt.Rule, or the path of a TOML file")
@@ -109,7 +133,7 @@ def _read(path: str) -> list[Rule]:
         raise CheckpointError(f"cannot read the rules: {error.strerror}", path) from None
     except UnicodeDecodeError:
         raise CheckpointError("a rules file must be saved as UTF-8", path) from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # also for an integer of thousands of digits
         hint = "; put patterns in 'single quotes'" if "\\" in str(error) else ""
         raise CheckpointError(f"it is not valid TOML: {error}{hint}", path) from None
     tables = document.pop("rule", [])
@@ -159,6 +183,14 @@ class Matcher:
                 if rule.region is None:
                     break
         return found or [(SAME_NAME, name)]
+
+    def drops_rest(self, name: str) -> bool:
+        """Say whether a rule drops what the regions of earlier ones leave of a stored tensor."""
+        for fullmatch, rule in self._by_source:
+            if rule.drop and fullmatch(name):
+                self._idle.pop(rule, None)
+                return True
+        return False
 
     def for_target(self, name: str) -> Rule | None:
         """Return the rule that lets a destination go without a source."""

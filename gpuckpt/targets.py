@@ -12,7 +12,6 @@ from .backends.host import HOST
 from .catalog import Entry
 from .dtypes import Array, HostArray, NumpyDType, is_float
 from .errors import MismatchError
-from .geometry import Shape
 from .plan import Copy, Plan, Remapped, Request
 
 _FILLED_AT_ONCE = 1 << 30  # bytes; the kernel counts a copy's units in 31 bits
@@ -64,20 +63,6 @@ def check_writable(out: Array, name: str) -> None:
         out.shape, out.strides, out.itemsize
     ):
         raise ValueError(f"elements of {name!r} share memory, as in a broadcast view")
-
-
-def misfit(shape: Shape, room: Shape) -> str:
-    """Say that a shape does not fit, and what might make it."""
-    hint = ""
-    if sorted(shape) == sorted(room):
-        axes = list(range(len(shape)))
-        permute = [axes.pop([shape[a] for a in axes].index(size)) for size in room]
-        hint = f"; it matches if transposed, as with permute={permute}"
-    elif [size for size in shape if size != 1] == [size for size in room if size != 1]:
-        hint = f"; it matches with reshape={list(room)}"
-    elif len(shape) == len(room):
-        hint = "; a rule with resize=True would copy the overlap"
-    return f"shape {list(shape)} does not fit the destination's {list(room)}{hint}"
 
 
 def check_dtype(entry: Entry, dtype: NumpyDType) -> None:

@@ -18,13 +18,30 @@ _KERAS_SLOT = re.compile(
     re.DOTALL,
 )
 _POWERS = re.compile(r"(?:.*/)?beta[12]_power(?:_[0-9]+)?", re.DOTALL)
-# Under Keras 3 a model's own weights can be reached first through its optimizer.
-_OF_OPTIMIZER = re.compile(
-    r"(?:.*/)?(?:[a-z0-9]+_)*optimizer(?:_[a-z0-9]+)?/(?!(?:.*/)?_trainable_variables/)"
-    r".*\.ATTRIBUTES/.*",
-    re.DOTALL,
+# For TF2 keys without their object graph. A layer may be called `bid_optimizer` too, so the
+# attribute must also be one that optimizers have.
+SETTINGS = frozenset(
+    ["iter", "decay", "learning_rate", "momentum", "rho", "beta_1", "beta_2", "momentum_cache"]
 )
-_OF_TORCH_OPTIMIZER = re.compile(r"(?:\w+\.)?optim(?:izers?)?\.(?:state|param_groups)\.")
+_ATTRIBUTE = (
+    rf"(?:{'|'.join(sorted(SETTINGS))}|_?iterations|_(?:current_)?learning_rate|beta[12]_power"
+    r"|epsilon|weight_decay|learning_rate_power|l[12]_regularization_strength"
+    r"|step_counter|dynamic_scale|loss_scale/(?:current_loss_scale|good_steps)"
+    r"|_(?:variables|momentums|velocities)/[0-9]+)/\.ATTRIBUTES/.*"
+)
+_OF_OPTIMIZER = re.compile(
+    rf"(?:.*/)?(?:[a-z0-9]+_)*optimizer(?:_[a-z0-9]+)?/{_ATTRIBUTE}", re.DOTALL
+)
+_HOLDER = re.compile(rf"(.+?)/(?:inner_optimizer/)?{_ATTRIBUTE}", re.DOTALL)
+_SLOT_HOLDER = re.compile(r"/\.OPTIMIZER_SLOT/([^/]+)/")
+# Lightning numbers its optimizers, as `optimizer_0` or `optimizer_states.0`. Megatron writes
+# `optimizer.distributed.`, after `chained_0.` if it has several.
+_OF_TORCH_OPTIMIZER = re.compile(
+    r"((?:\w+\.)?optim(?:izer)?s?(?:_states?(?:_dict)?)?(?:[._][0-9]+)?)"
+    r"\.(?:state\.[^.]+|param_groups|(?<=optimizer\.)distributed)\."
+)
+# Under Keras 3 a model's own weights can be reached first through its optimizer.
+KERAS_WEIGHTS = "_trainable_variables"
 _BOOKKEEPING = re.compile(
     r"_CHECKPOINTABLE_OBJECT_GRAPH|global_step|save_counter/\.ATTRIBUTES/VARIABLE_VALUE"
     r"|(?:.*/)?\.ATTRIBUTES/OBJECT_CONFIG_JSON|(?:.*/)?keras_api/metrics/.*",
@@ -51,6 +68,26 @@ def is_optimizer_state(name: str, names: Container[str]) -> bool:
     if "optim" in name and (_OF_OPTIMIZER.fullmatch(name) or _OF_TORCH_OPTIMIZER.match(name)):
         return True
     return (match := _KERAS_SLOT.fullmatch(name)) is not None and not match[1]
+
+
+def optimizer_of(name: str) -> str:
+    """Return the path of the optimizer that has this state, or "" for TF1, which has no paths."""
+    if match := _SLOT_HOLDER.search(name):
+        return match[1].replace(".S", "/")
+    match = _OF_TORCH_OPTIMIZER.match(name) or _HOLDER.fullmatch(name)
+    return match[1] if match else ""
+
+
+def mistaken_drop(pattern: str, name: str) -> str:
+    """Object if a pattern that is aimed at an optimizer leaves out a weight of the model."""
+    if "optimizer" not in pattern or KERAS_WEIGHTS in pattern:
+        return ""
+    if f"optimizer/{KERAS_WEIGHTS}/" not in name:
+        return ""
+    return (
+        f"'{pattern}' leaves out this weight of the model, which Keras 3 stores under its "
+        f"optimizer; use drop_optimizer, or a pattern that names {KERAS_WEIGHTS}"
+    )
 
 
 def is_bookkeeping(name: str) -> bool:

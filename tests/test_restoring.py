@@ -100,6 +100,9 @@ def test_random_rules_between_canaries(saved, seed, device, chunks):
     base = to_device(canvas, device)
     out, expected = (cut(a, inner).transpose(np.argsort(order).tolist()) for a in (base, canvas))
     rules = [Rule("w", "new", fill=fill, **options)]
+    if "into" in options and not fill and moved.size < math.prod(shape):
+        assert "filled only in part" in problems({"new": out}, path, rules)
+        rules.append(Rule(None, "new"))
     report = gpuckpt.restore({"new": out}, path, rules, verify=rng.random() < 0.7)
 
     if fill:

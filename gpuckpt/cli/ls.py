@@ -107,6 +107,8 @@ def _notes(info: TensorInfo, variable: "GraphVariable | None") -> Iterator[str]:
             yield f"on {', '.join(variable.devices)}"
         if variable.partitions > 1:
             yield counted(variable.partitions, "partition")
+        if variable.partition_strategy:
+            yield f"partition_strategy {variable.partition_strategy}"
         if variable.attributes:
             yield ", ".join(f"{name}={text}" for name, text in variable.attributes.items())
 

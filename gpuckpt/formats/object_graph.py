@@ -12,6 +12,7 @@ from typing import Any
 from ..catalog import Variable, decode_name
 from ..errors import CheckpointError
 from ..pb.checkpoint_pb2 import TrackableObjectGraph
+from ..training_state import KERAS_WEIGHTS, SETTINGS
 from . import wire
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -48,21 +49,37 @@ def variables(stored: bytes, names: Collection[str]) -> dict[str, Variable]:
 
 
 def _of_optimizers(nodes: Any, children: list[list[tuple[int, str]]]) -> tuple[set[int], set[int]]:
-    """Return the optimizers' own variables, and the slots that Keras 3 does not list as such."""
+    """Return the optimizers' own variables, and the slots that Keras does not list as such."""
     settings: set[int] = set()
-    lists: dict[str, set[int]] = {"_variables": set(), "_trainable_variables": set()}
+    scalers: set[int] = set()
+    state_lists: set[int] = set()
+    weight_lists: set[int] = set()
     for node, own in zip(nodes, children):
-        named = {name: child for child, name in own}
-        is_keras = {"_iterations", *lists} <= named.keys()
-        if is_keras or node.slot_variables:
-            settings.update(named.values())
-        for name in lists if is_keras else ():
-            lists[name].add(named[name])
-    state, weights = (
-        {i for holder in each for i, _ in children[holder]} for each in lists.values()
-    )
+        if not node.slot_variables and not _is_optimizer({name for _, name in own}):
+            continue
+        for child, name in own:
+            settings.add(child)
+            if name == KERAS_WEIGHTS:
+                weight_lists.add(child)
+            elif name == "loss_scale":
+                scalers.add(child)
+            elif name.startswith("_"):  # `_variables`, `_momentums` and the like
+                state_lists.add(child)
+    settings.update(child for holder in scalers for child, _ in children[holder])
+    state = {child for holder in state_lists for child, name in children[holder] if name.isdigit()}
+    weights = {child for holder in weight_lists for child, _ in children[holder]}
     weights.update(s.original_variable_node_id for node in nodes for s in node.slot_variables)
     return settings - weights, state - settings - weights
+
+
+def _is_optimizer(attributes: set[str]) -> bool:
+    """Recognise an optimizer that lists no slots, as the graph does not record classes."""
+    if "_iterations" in attributes:  # tf_keras, and Keras 3
+        return not attributes.isdisjoint(["_variables", "_index_dict"])
+    if "iterations" in attributes:  # early Keras 3
+        return "_trainable_variables_indices" in attributes
+    # The legacy ones, such as SGD without momentum, perhaps within a LossScaleOptimizer.
+    return {"iter", "decay"} <= attributes <= SETTINGS | {"loss_scale", "base_optimizer"}
 
 
 def _starting_with(key: str, ordered: list[str]) -> Iterator[str]:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from gpuckpt.pb import tensor_pb2 as gpuckpt_dot_pb_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuckpt/pb/graph.proto\x12\ngpuckpt.tf\x1a\x17gpuckpt/pb/tensor.proto\"\x96\x04\n\tAttrValue\x12/\n\x04list\x18\x01 \x01(\x0b\x32\x1f.gpuckpt.tf.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x66\x18\x04 \x01(\x02H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12$\n\x04type\x18\x06 \x01(\x0e\x32\x14.gpuckpt.tf.DataTypeH\x00\x12-\n\x05shape\x18\x07 \x01(\x0b\x32\x1c.gpuckpt.tf.TensorShapeProtoH\x00\x12)\n\x06tensor\x18\x08 \x01(\x0b\x32\x17.gpuckpt.tf.TensorProtoH\x00\x12\x15\n\x0bplaceholder\x18\t \x01(\tH\x00\x12(\n\x04\x66unc\x18\n \x01(\x0b\x32\x18.gpuckpt.tf.NameAttrListH\x00\x1a\xd9\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12\t\n\x01\x66\x18\x04 \x03(\x02\x12\t\n\x01\x62\x18\x05 \x03(\x08\x12\"\n\x04type\x18\x06 \x03(\x0e\x32\x14.gpuckpt.tf.DataType\x12+\n\x05shape\x18\x07 \x03(\x0b\x32\x1c.gpuckpt.tf.TensorShapeProto\x12\'\n\x06tensor\x18\x08 \x03(\x0b\x32\x17.gpuckpt.tf.TensorProto\x12&\n\x04\x66unc\x18\t \x03(\x0b\x32\x18.gpuckpt.tf.NameAttrListB\x07\n\x05value\"\x92\x01\n\x0cNameAttrList\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x04\x61ttr\x18\x02 \x03(\x0b\x32\".gpuckpt.tf.NameAttrList.AttrEntry\x1a\x42\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuckpt.tf.AttrValue:\x02\x38\x01\"\xb3\x01\n\x07NodeDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05input\x18\x03 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12+\n\x04\x61ttr\x18\x05 \x03(\x0b\x32\x1d.gpuckpt.tf.NodeDef.AttrEntry\x1a\x42\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuckpt.tf.AttrValue:\x02\x38\x01\"-\n\x08GraphDef\x12!\n\x04node\x18\x01 \x03(\x0b\x32\x13.gpuckpt.tf.NodeDef\"\xcd\x01\n\x0bVariableDef\x12\x15\n\rvariable_name\x18\x01 \x01(\t\x12\x45\n\x13save_slice_info_def\x18\x04 \x01(\x0b\x32(.gpuckpt.tf.VariableDef.SaveSliceInfoDef\x1a`\n\x10SaveSliceInfoDef\x12\x11\n\tfull_name\x18\x01 \x01(\t\x12\x12\n\nfull_shape\x18\x02 \x03(\x03\x12\x12\n\nvar_offset\x18\x03 \x03(\x03\x12\x11\n\tvar_shape\x18\x04 \x03(\x03\"d\n\rCollectionDef\x12\x37\n\nbytes_list\x18\x02 \x01(\x0b\x32#.gpuckpt.tf.CollectionDef.BytesList\x1a\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\"\xda\x01\n\x10SavedObjectGraph\x12\x37\n\x05nodes\x18\x01 \x03(\x0b\x32(.gpuckpt.tf.SavedObjectGraph.SavedObject\x1a@\n\rSavedVariable\x12\x11\n\ttrainable\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x1aK\n\x0bSavedObject\x12<\n\x08variable\x18\x07 \x01(\x0b\x32*.gpuckpt.tf.SavedObjectGraph.SavedVariable\"\x85\x02\n\x0cMetaGraphDef\x12\'\n\tgraph_def\x18\x02 \x01(\x0b\x32\x14.gpuckpt.tf.GraphDef\x12\x43\n\x0e\x63ollection_def\x18\x04 \x03(\x0b\x32+.gpuckpt.tf.MetaGraphDef.CollectionDefEntry\x12\x36\n\x10object_graph_def\x18\x07 \x01(\x0b\x32\x1c.gpuckpt.tf.SavedObjectGraph\x1aO\n\x12\x43ollectionDefEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.gpuckpt.tf.CollectionDef:\x02\x38\x01\";\n\nSavedModel\x12-\n\x0bmeta_graphs\x18\x02 \x03(\x0b\x32\x18.gpuckpt.tf.MetaGraphDefb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuckpt/pb/graph.proto\x12\ngpuckpt.tf\x1a\x17gpuckpt/pb/tensor.proto\"\x96\x04\n\tAttrValue\x12/\n\x04list\x18\x01 \x01(\x0b\x32\x1f.gpuckpt.tf.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x66\x18\x04 \x01(\x02H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12$\n\x04type\x18\x06 \x01(\x0e\x32\x14.gpuckpt.tf.DataTypeH\x00\x12-\n\x05shape\x18\x07 \x01(\x0b\x32\x1c.gpuckpt.tf.TensorShapeProtoH\x00\x12)\n\x06tensor\x18\x08 \x01(\x0b\x32\x17.gpuckpt.tf.TensorProtoH\x00\x12\x15\n\x0bplaceholder\x18\t \x01(\tH\x00\x12(\n\x04\x66unc\x18\n \x01(\x0b\x32\x18.gpuckpt.tf.NameAttrListH\x00\x1a\xd9\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12\t\n\x01\x66\x18\x04 \x03(\x02\x12\t\n\x01\x62\x18\x05 \x03(\x08\x12\"\n\x04type\x18\x06 \x03(\x0e\x32\x14.gpuckpt.tf.DataType\x12+\n\x05shape\x18\x07 \x03(\x0b\x32\x1c.gpuckpt.tf.TensorShapeProto\x12\'\n\x06tensor\x18\x08 \x03(\x0b\x32\x17.gpuckpt.tf.TensorProto\x12&\n\x04\x66unc\x18\t \x03(\x0b\x32\x18.gpuckpt.tf.NameAttrListB\x07\n\x05value\"\x92\x01\n\x0cNameAttrList\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x04\x61ttr\x18\x02 \x03(\x0b\x32\".gpuckpt.tf.NameAttrList.AttrEntry\x1a\x42\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuckpt.tf.AttrValue:\x02\x38\x01\"\xb3\x01\n\x07NodeDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05input\x18\x03 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12+\n\x04\x61ttr\x18\x05 \x03(\x0b\x32\x1d.gpuckpt.tf.NodeDef.AttrEntry\x1a\x42\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuckpt.tf.AttrValue:\x02\x38\x01\"Z\n\x05OpDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\tinput_arg\x18\x02 \x03(\x0b\x32\x18.gpuckpt.tf.OpDef.ArgDef\x1a\x16\n\x06\x41rgDef\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x0b\x46unctionDef\x12$\n\tsignature\x18\x01 \x01(\x0b\x32\x11.gpuckpt.tf.OpDef\x12%\n\x08node_def\x18\x03 \x03(\x0b\x32\x13.gpuckpt.tf.NodeDef\"?\n\x12\x46unctionDefLibrary\x12)\n\x08\x66unction\x18\x01 \x03(\x0b\x32\x17.gpuckpt.tf.FunctionDef\"^\n\x08GraphDef\x12!\n\x04node\x18\x01 \x03(\x0b\x32\x13.gpuckpt.tf.NodeDef\x12/\n\x07library\x18\x02 \x01(\x0b\x32\x1e.gpuckpt.tf.FunctionDefLibrary\"\xcd\x01\n\x0bVariableDef\x12\x15\n\rvariable_name\x18\x01 \x01(\t\x12\x45\n\x13save_slice_info_def\x18\x04 \x01(\x0b\x32(.gpuckpt.tf.VariableDef.SaveSliceInfoDef\x1a`\n\x10SaveSliceInfoDef\x12\x11\n\tfull_name\x18\x01 \x01(\t\x12\x12\n\nfull_shape\x18\x02 \x03(\x03\x12\x12\n\nvar_offset\x18\x03 \x03(\x03\x12\x11\n\tvar_shape\x18\x04 \x03(\x03\"d\n\rCollectionDef\x12\x37\n\nbytes_list\x18\x02 \x01(\x0b\x32#.gpuckpt.tf.CollectionDef.BytesList\x1a\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\"\xda\x01\n\x10SavedObjectGraph\x12\x37\n\x05nodes\x18\x01 \x03(\x0b\x32(.gpuckpt.tf.SavedObjectGraph.SavedObject\x1a@\n\rSavedVariable\x12\x11\n\ttrainable\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x1aK\n\x0bSavedObject\x12<\n\x08variable\x18\x07 \x01(\x0b\x32*.gpuckpt.tf.SavedObjectGraph.SavedVariable\"\x85\x02\n\x0cMetaGraphDef\x12\'\n\tgraph_def\x18\x02 \x01(\x0b\x32\x14.gpuckpt.tf.GraphDef\x12\x43\n\x0e\x63ollection_def\x18\x04 \x03(\x0b\x32+.gpuckpt.tf.MetaGraphDef.CollectionDefEntry\x12\x36\n\x10object_graph_def\x18\x07 \x01(\x0b\x32\x1c.gpuckpt.tf.SavedObjectGraph\x1aO\n\x12\x43ollectionDefEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.gpuckpt.tf.CollectionDef:\x02\x38\x01\";\n\nSavedModel\x12-\n\x0bmeta_graphs\x18\x02 \x03(\x0b\x32\x18.gpuckpt.tf.MetaGraphDefb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,26 +40,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODEDEF']._serialized_end=929
   _globals['_NODEDEF_ATTRENTRY']._serialized_start=681
   _globals['_NODEDEF_ATTRENTRY']._serialized_end=747
-  _globals['_GRAPHDEF']._serialized_start=931
-  _globals['_GRAPHDEF']._serialized_end=976
-  _globals['_VARIABLEDEF']._serialized_start=979
-  _globals['_VARIABLEDEF']._serialized_end=1184
-  _globals['_VARIABLEDEF_SAVESLICEINFODEF']._serialized_start=1088
-  _globals['_VARIABLEDEF_SAVESLICEINFODEF']._serialized_end=1184
-  _globals['_COLLECTIONDEF']._serialized_start=1186
-  _globals['_COLLECTIONDEF']._serialized_end=1286
-  _globals['_COLLECTIONDEF_BYTESLIST']._serialized_start=1260
-  _globals['_COLLECTIONDEF_BYTESLIST']._serialized_end=1286
-  _globals['_SAVEDOBJECTGRAPH']._serialized_start=1289
-  _globals['_SAVEDOBJECTGRAPH']._serialized_end=1507
-  _globals['_SAVEDOBJECTGRAPH_SAVEDVARIABLE']._serialized_start=1366
-  _globals['_SAVEDOBJECTGRAPH_SAVEDVARIABLE']._serialized_end=1430
-  _globals['_SAVEDOBJECTGRAPH_SAVEDOBJECT']._serialized_start=1432
-  _globals['_SAVEDOBJECTGRAPH_SAVEDOBJECT']._serialized_end=1507
-  _globals['_METAGRAPHDEF']._serialized_start=1510
-  _globals['_METAGRAPHDEF']._serialized_end=1771
-  _globals['_METAGRAPHDEF_COLLECTIONDEFENTRY']._serialized_start=1692
-  _globals['_METAGRAPHDEF_COLLECTIONDEFENTRY']._serialized_end=1771
-  _globals['_SAVEDMODEL']._serialized_start=1773
-  _globals['_SAVEDMODEL']._serialized_end=1832
+  _globals['_OPDEF']._serialized_start=931
+  _globals['_OPDEF']._serialized_end=1021
+  _globals['_OPDEF_ARGDEF']._serialized_start=999
+  _globals['_OPDEF_ARGDEF']._serialized_end=1021
+  _globals['_FUNCTIONDEF']._serialized_start=1023
+  _globals['_FUNCTIONDEF']._serialized_end=1113
+  _globals['_FUNCTIONDEFLIBRARY']._serialized_start=1115
+  _globals['_FUNCTIONDEFLIBRARY']._serialized_end=1178
+  _globals['_GRAPHDEF']._serialized_start=1180
+  _globals['_GRAPHDEF']._serialized_end=1274
+  _globals['_VARIABLEDEF']._serialized_start=1277
+  _globals['_VARIABLEDEF']._serialized_end=1482
+  _globals['_VARIABLEDEF_SAVESLICEINFODEF']._serialized_start=1386
+  _globals['_VARIABLEDEF_SAVESLICEINFODEF']._serialized_end=1482
+  _globals['_COLLECTIONDEF']._serialized_start=1484
+  _globals['_COLLECTIONDEF']._serialized_end=1584
+  _globals['_COLLECTIONDEF_BYTESLIST']._serialized_start=1558
+  _globals['_COLLECTIONDEF_BYTESLIST']._serialized_end=1584
+  _globals['_SAVEDOBJECTGRAPH']._serialized_start=1587
+  _globals['_SAVEDOBJECTGRAPH']._serialized_end=1805
+  _globals['_SAVEDOBJECTGRAPH_SAVEDVARIABLE']._serialized_start=1664
+  _globals['_SAVEDOBJECTGRAPH_SAVEDVARIABLE']._serialized_end=1728
+  _globals['_SAVEDOBJECTGRAPH_SAVEDOBJECT']._serialized_start=1730
+  _globals['_SAVEDOBJECTGRAPH_SAVEDOBJECT']._serialized_end=1805
+  _globals['_METAGRAPHDEF']._serialized_start=1808
+  _globals['_METAGRAPHDEF']._serialized_end=2069
+  _globals['_METAGRAPHDEF_COLLECTIONDEFENTRY']._serialized_start=1990
+  _globals['_METAGRAPHDEF_COLLECTIONDEFENTRY']._serialized_end=2069
+  _globals['_SAVEDMODEL']._serialized_start=2071
+  _globals['_SAVEDMODEL']._serialized_end=2130
 # @@protoc_insertion_point(module_scope)

@@ -1,18 +1,14 @@
 """What the graph beside a checkpoint, a `.meta` file or `saved_model.pb`, says of its variables."""
 
-import os
 from typing import NamedTuple
 
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError
 from ..formats import wire
-from ..formats.names import SHARD
-from ..formats.table import MAX_METADATA
-from ..pb.graph_pb2 import MetaGraphDef, NodeDef, SavedModel, VariableDef
-from ..store import Store
+from ..formats.lookups import partition_strategies
+from ..formats.meta_graph import VARIABLE_OPS, graph_path, read_graphs
+from ..pb.graph_pb2 import MetaGraphDef, NodeDef, VariableDef
 from .attr_slice import AttrSlice, summarize
-
-_VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
 
 class GraphVariable(NamedTuple):
@@ -20,38 +16,28 @@ class GraphVariable(NamedTuple):
     devices: list[str]
     partitions: int
     attributes: dict[str, str]  # of its first partition
+    partition_strategy: str | None = None  # "mod" or "div", if the graph looks its rows up
 
 
 def graph_variables(checkpoint: Checkpoint) -> dict[str, GraphVariable]:
     """Describe the tensors that the graph knows, by their names in the checkpoint."""
     if checkpoint.format == "tf-graph":
         return {}  # it has only constants
-    graph = _read_graph(checkpoint.catalog.store, checkpoint.path)
-    nodes = {node.name: node for node in graph.graph_def.node if node.op in _VARIABLE_OPS}
+    store = checkpoint.catalog.store
+    if (path := graph_path(store, checkpoint.path)) is None:
+        cause = "the checkpoint has no graph: its .meta file or saved_model.pb is missing"
+        raise CheckpointError(cause, checkpoint.path)
+    graphs = read_graphs(store, path)
+    graph = graphs[0] if graphs else MetaGraphDef()
+    nodes = {node.name: node for node in graph.graph_def.node if node.op in VARIABLE_OPS}
     if graph.object_graph_def.nodes:
-        return _from_objects(graph, nodes, checkpoint)
-    return _from_collections(graph, nodes)
-
-
-def _read_graph(store: Store, path: str) -> MetaGraphDef:
-    prefix = match[1] if (match := SHARD.fullmatch(path)) else path.removesuffix(".index")
-    saved_model = os.path.join(os.path.dirname(os.path.dirname(path)), "saved_model.pb")
-    if os.path.basename(os.path.dirname(path)) in ("", "."):
-        saved_model = os.path.join(os.path.dirname(path), "..", "saved_model.pb")
-    file = store.file(prefix + ".meta")
-    if file.fault and os.path.basename(prefix) == "variables":
-        file = store.file(saved_model)
-    if file.fault:
-        raise CheckpointError("the checkpoint has no graph: this file is missing", file.path)
-    if file.size > 2 * MAX_METADATA:
-        raise file.error("it is larger than a graph can be")
-    try:
-        data = file.read(0, file.size)
-        if file.path != saved_model:
-            return wire.parse(MetaGraphDef, data)
-        return next(iter(wire.parse(SavedModel, data).meta_graphs), MetaGraphDef())
-    except CheckpointError as error:
-        raise file.error(error.cause) from None
+        found = _from_objects(graph, nodes, checkpoint)
+    else:
+        found = _from_collections(graph, nodes)
+    for name, strategy in partition_strategies(graphs).items():
+        variable = found.get(name) or _describe(None, [])  # a Saver may have renamed it
+        found[name] = variable._replace(partition_strategy=strategy)
+    return found
 
 
 def _describe(trainable: bool | None, nodes: list[NodeDef], device: str = "") -> GraphVariable:

@@ -13,10 +13,12 @@ from ..assignment import Target
 from ..checkpoint import Path
 from ..errors import releases_on_error
 from ..execute import Progress, execute
+from ..nesting import empty_branches
 from ..report import Report
 from ..restoring import Window
-from ..rules import Rules
+from ..rules import Rules, as_rules
 from . import dtensor, models, tensors
+from .extra_state import ExtraState
 from .tensors import Device
 
 __all__ = ["load", "restore"]
@@ -87,13 +89,17 @@ def restore(
     team = dtensor.team_of(state.values())
     with contextlib.ExitStack() as stack:
         with team.together():
-            optional = models.unsaved(model, state)
-            state |= optional
+            extra = ExtraState(model, state)
+            state = {name: tensor for name, tensor in state.items() if name not in extra.names}
+            unsaved = models.unsaved(model, state)
+            ckpt = stack.enter_context(checkpoint.open(path, storage_options=storage_options))
+            rules = as_rules(rules)
+            state |= unsaved | extra.destinations(ckpt, rules)
             parts = {name: dtensor.local(tensor) for name, tensor in state.items()}
             boxes = {name: dtensor.box_of(tensor, name) for name, tensor in state.items()}
-            wanted = {n: _target(n, state[n], parts[n], n in optional) for n in state}
-            ckpt = stack.enter_context(checkpoint.open(path, storage_options=storage_options))
-            assignment = restoring.assign(ckpt, wanted, rules, strict, drop_optimizer)
+            wanted = {n: _target(n, state[n], parts[n], n in unsaved) for n in state}
+            branches = empty_branches(model, ".") if isinstance(model, Mapping) else ()
+            assignment = restoring.assign(ckpt, wanted, rules, strict, drop_optimizer, branches)
             written = {name: parts[name] for name in assignment.written if not wanted[name].blank}
             windows = [_window(name, boxes[name], part) for name, part in written.items()]
             restoring.check_apart(windows, ckpt.path)
@@ -112,12 +118,15 @@ def restore(
             )
             restoring.write(assignment, windows, verify, progress, team)
             models.materialise(model, {wanted[name].identity: part for name, part in made.items()})
+            extra.hand_over({name: made.get(name, state[name]) for name in assignment.written})
+            models.check_materialised(model)
     return assignment.report.finished(start, dry_run)
 
 
-def _target(name: str, tensor: torch.Tensor, part: torch.Tensor, optional: bool) -> Target:
+def _target(name: str, tensor: torch.Tensor, part: torch.Tensor, unsaved: bool) -> Target:
     dtype = tensors.numpy_type(part, name)
-    return Target(tuple(tensor.shape), dtype, tensors.identity(part), part.is_meta, optional)
+    shape, identity = tuple(tensor.shape), tensors.identity(part)
+    return Target(shape, dtype, identity, blank=part.is_meta, optional=unsaved, unsaved=unsaved)
 
 
 def _place(tensor: Any, device: Device) -> torch.device:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..errors import listed
 from ..nesting import flatten, levels
 from .dtensor import local, with_local
 from .tensors import identity, memory, numpy_type
@@ -17,7 +18,11 @@ def state_of(model: Model) -> dict[str, Any]:
         raise TypeError(f"expected a module or a state dict, not {type(model).__name__}")
     # DCP also joins nested keys with a dot.
     state = flatten(model, ".") if isinstance(model, Mapping) else model.state_dict(keep_vars=True)
-    return {name: tensor for name, tensor in state.items() if not name.endswith("_extra_state")}
+    return {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor) or not name.endswith("_extra_state")
+    }
 
 
 def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,7 +43,31 @@ def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
                 f"the module's state dict has a copy of {name!r}, so it cannot be filled"
             )
     saved = {memory(local(tensor)) for tensor in state.values()}
+    _check_replaceable(state, {name: t for name, t in dense.items() if memory(t) in saved})
     return {name: live[name] for name, tensor in dense.items() if memory(tensor) not in saved}
+
+
+def _check_replaceable(state: Mapping[str, Any], live: Mapping[str, torch.Tensor]) -> None:
+    """A meta tensor is replaced and not written, so no view of it would see the new values."""
+    shown = {identity(local(t)): name for name, t in state.items() if local(t).is_meta}
+    held = {identity(t): name for name, t in live.items() if t.is_meta}
+    names = [name for key, name in (held | shown).items() if (key in held) != (key in shown)]
+    if names:
+        raise TypeError(
+            f"{listed(names)} are on the meta device, and the module and its state dict hold "
+            "them as different views, so they cannot be filled; build that module on a real device"
+        )
+
+
+def check_materialised(model: Model) -> None:
+    if isinstance(model, Mapping):
+        held = state_of(model)
+    else:
+        held = dict(model.named_parameters()) | dict(model.named_buffers())
+    if left := [name for name, tensor in held.items() if local(tensor).is_meta]:
+        raise TypeError(
+            f"the restore has left {listed(left)} on the meta device; build the model on a real one"
+        )
 
 
 def materialise(model: Any, made: Mapping[Hashable, torch.Tensor]) -> None:
