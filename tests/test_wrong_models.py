@@ -140,3 +140,42 @@ def test_a_filter_that_overflows_the_regex_compiler(tmp_path):
     gpuckpt.save(tmp_path / "m", {"w": 1})
     with pytest.raises(ValueError, match="not a regular expression"):
         gpuckpt.convert(tmp_path / "m", tmp_path / "out", exclude="w{99999999999}")
+
+
+@pytest.mark.parametrize("writer", ["saved_model", "renaming saver", "earlier step"])
+def test_graphs_of_other_writers(tf, tmp_path, writer):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        name = "other" if writer == "renaming saver" else "emb"
+        table = v1.get_variable(name, (9, 2), partitioner=v1.fixed_size_partitioner(2))
+        ids = v1.sparse_placeholder(tf.int64, (None, None))
+        v1.nn.safe_embedding_lookup_sparse(table, ids, partition_strategy="mod")
+        session.run(v1.global_variables_initializer())
+        saver = v1.train.Saver({"emb": table})
+        if writer == "saved_model":
+            builder = v1.saved_model.Builder(str(tmp_path))
+            builder.add_meta_graph_and_variables(session, ["serve"])
+            builder.save()
+        else:
+            saver.save(session, str(tmp_path / "m"), 0)
+        if writer == "earlier step":
+            saver.save(session, str(tmp_path / "m"), 5, write_meta_graph=False)
+    with pytest.raises(CheckpointError, match="order of their ids"):
+        gpuckpt.restore({"emb": np.zeros((9, 2), "f4")}, tmp_path)
+
+
+def test_dropping_a_keras_optimizer_by_name_keeps_no_weights(tmp_path):
+    weight = "optimizer/_trainable_variables/0/.ATTRIBUTES/VARIABLE_VALUE"
+    gpuckpt.save(tmp_path / "m", {weight: 1.0, "w": 1.0})
+    for options in [{"exclude": "optimizer/.*"}, {"rules": Rule("optimizer/.*", drop=True)}]:
+        with pytest.raises(CheckpointError, match="leaves out this weight"):
+            gpuckpt.convert(tmp_path / "m", tmp_path / "out", **options)
+
+
+def test_the_graph_of_a_tf_keras_optimizer(tf, tmp_path):
+    """The attributes are those that tf_keras gives Adam, which lists no slots."""
+    step, moment = tf.Variable(0), tf.Variable([0.0])
+    optimizer = tf.train.Checkpoint(_variables=[step, moment], _iterations=step)
+    path = tf.train.Checkpoint(w=tf.Variable([1.0]), opt=optimizer).write(str(tmp_path / "m"))
+    kept = gpuckpt.convert(path, tmp_path / "w.safetensors", drop_optimizer=True, exclude="_C.*")
+    assert list(kept.restored) == ["w/.ATTRIBUTES/VARIABLE_VALUE"]
