@@ -60,7 +60,7 @@ def convert(
         check_patterns(list(ckpt), ckpt.path, include, exclude)
         skip = name_filter(include, exclude, ckpt.is_optimizer_state if drop_optimizer else None)
         rules, cast = as_rules(rules), cast_target(dtype)
-        contents = Contents(ckpt, rules, skip, cast, verify)
+        contents = Contents(ckpt, rules, skip, cast, verify, partitions=partitions or {})
         report, tensors = contents.report, dict(contents.sources)
         for tensor in filter(describes_objects, contents.sources.values()):
             if reason := writer.files.refusal(tensor):

@@ -151,10 +151,10 @@ def test_transformers_loads_a_converted_folder(tmp_path):
 def test_a_fused_tensor_without_its_last_part_is_refused(tmp_path, places):
     gpuckpt.save(tmp_path / "m", dict.fromkeys(["0/q", "0/k", "1/q"], np.ones((4, 3), "f4")))
     rules = [Rule(rf"(\d)/{n}", r"\1/qk", into=place) for n, place in zip("qk", places)]
-    with pytest.raises(CheckpointError, match=r"'1/qk' lacks the part that the rule for '.*/k'"):
+    with pytest.raises(CheckpointError, match=r"'1/qk' .*nothing fills \[4:8, 0:3\]"):
         gpuckpt.convert(tmp_path / "m", tmp_path / "out", rules)
     arrays = {f"{layer}/qk": np.zeros((8, 3), "f4") for layer in (0, 1)}
-    with pytest.raises(CheckpointError, match="'1/qk' lacks the part"):
+    with pytest.raises(CheckpointError, match=r"'1/qk' .*nothing fills \[4:8, 0:3\]"):
         gpuckpt.restore(arrays, tmp_path / "m", rules)
     assert gpuckpt.restore(arrays, tmp_path / "m", rules, strict=False).resized == ["1/qk"]
     with pytest.raises(CheckpointError, match="does not fit"):

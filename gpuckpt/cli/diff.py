@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         check_patterns([*a, *b], first.path, *patterns)
 
         def is_state(name: str) -> bool:
-            return first.is_optimizer_state(name) or second.is_optimizer_state(name)
+            described = [c for c in (first, second) if c.catalog.variable(name).node is not None]
+            return any(c.is_optimizer_state(name) for c in described or (first, second))
 
         skip = name_filter(*patterns, is_state if arguments.drop_optimizer else None)
         names = [name for name in sorted({*a, *b}) if not skip(name)]
