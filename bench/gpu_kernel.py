@@ -54,10 +54,10 @@ def _rate(function: Callable[[], object], moved: int) -> float:
 
 def _launcher(source: Any, target: Any) -> Callable[[], None]:
     """Return what queues one copy by the kernel on the current stream. No public call does."""
-    from gpuckpt import backends
-    from gpuckpt.backends import copy_table
+    from gpuckpt import devices
+    from gpuckpt.devices import copy_table
 
-    backend, stream = backends.choose("cuda"), cupy.cuda.get_current_stream()
+    backend, stream = devices.choose("cuda"), cupy.cuda.get_current_stream()
     transfer = copy_table.transfer(source.data.ptr, source.dtype, None, target)
     (table,) = copy_table.tables([transfer], 4096)
     records = cupy.asarray(np.frombuffer(table.data, np.uint8))

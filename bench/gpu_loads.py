@@ -107,7 +107,7 @@ def _tuned(chunk_bytes: int, workers: int) -> Iterator[None]:
     """Override the tuning values, for which there is no public option."""
     from unittest import mock
 
-    from gpuckpt import backends
+    from gpuckpt import devices
 
-    with mock.patch.multiple(backends.choose("cuda"), chunk_bytes=chunk_bytes, workers=workers):
+    with mock.patch.multiple(devices.choose("cuda"), chunk_bytes=chunk_bytes, workers=workers):
         yield

@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import gpuckpt
-from gpuckpt import backends
-from gpuckpt.crc import Crc
+from gpuckpt import devices
+from gpuckpt.core.crc import Crc
 from tests import fake_cuda
 
 from .measure import machine, print_header, print_row
@@ -75,7 +75,7 @@ def main() -> None:
         fake_cuda.install(runtime)
         import cupy
 
-        backend = backends.choose("cuda")
+        backend = devices.choose("cuda")
         backend.workers = 1
         print(f"{machine()}; {_DUE * 1e6:.0f} µs a chunk would be the limit at 48 GB/s; best of 5")
         counted = {"malloc": "Allocations", "memcpyAsync": "Copies", "launchKernel": "Launches"}

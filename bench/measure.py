@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuckpt
-from gpuckpt.backends.base import CORES
+from gpuckpt.devices.base import CORES
 
 Contenders = Mapping[str, Callable[[], Any]]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuckpt.backends.base import CORES
-from gpuckpt.backends.host import HOST
+from gpuckpt.devices.base import CORES
+from gpuckpt.devices.host import HOST
 
 from .workloads import Shapes, Workload
 

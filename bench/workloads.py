@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuckpt import geometry
+from gpuckpt.core import geometry
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .checkpoint import Checkpoint, TensorInfo, load, open
-from .errors import CheckpointError, DeviceError
+from .api.checkpoint import Checkpoint, TensorInfo, load, open
+from .core.errors import CheckpointError, DeviceError
 
 if TYPE_CHECKING:
-    from .converting import convert
-    from .report import Report
-    from .restoring import restore
-    from .rules import Rule
-    from .saving import save
+    from .api.converting import convert
+    from .api.restoring import restore
+    from .api.saving import save
+    from .mapping.report import Report
+    from .mapping.rules import Rule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,11 +30,11 @@ __all__ = [
 
 # What a plain load does not need is imported on first use.
 _MODULES = {
-    "Report": "report",
-    "Rule": "rules",
-    "restore": "restoring",
-    "save": "saving",
-    "convert": "converting",
+    "Report": "mapping.report",
+    "Rule": "mapping.rules",
+    "restore": "api.restoring",
+    "save": "api.saving",
+    "convert": "api.converting",
 }
 
 

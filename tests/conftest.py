@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuckpt.backends.host import HostBackend
 from gpuckpt.cli import main
+from gpuckpt.devices.host import HostBackend
 from tests import fake_cuda
 
 FAKE = pytest.StashKey[fake_cuda.Runtime | None]()
@@ -60,16 +60,16 @@ def device(request):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Make small tensors take the paths of large ones: many chunks, slots and threads."""
-    from gpuckpt.backends.cuda import CudaBackend
+    from gpuckpt.devices.cuda import CudaBackend
 
     for backend in (HostBackend, CudaBackend):
         monkeypatch.setattr(backend, "chunk_bytes", 256)
         monkeypatch.setattr(backend, "workers", 3)
-    monkeypatch.setattr("gpuckpt.execute._WORTH_A_THREAD", 1)
-    monkeypatch.setattr("gpuckpt.shortcut._SMALL", 16)
-    monkeypatch.setattr("gpuckpt.plan.JOIN_GAP", 24)
-    monkeypatch.setattr("gpuckpt.backends.cuda._DIRECT", 128)
-    monkeypatch.setattr("gpuckpt.backends.cuda._MOST_PENDING", 8)
+    monkeypatch.setattr("gpuckpt.engine.execute._WORTH_A_THREAD", 1)
+    monkeypatch.setattr("gpuckpt.engine.shortcut._SMALL", 16)
+    monkeypatch.setattr("gpuckpt.engine.plan.JOIN_GAP", 24)
+    monkeypatch.setattr("gpuckpt.devices.cuda._DIRECT", 128)
+    monkeypatch.setattr("gpuckpt.devices.cuda._MOST_PENDING", 8)
 
 
 @pytest.fixture(params=["usual", "tiny"])

@@ -5,9 +5,9 @@ import struct
 
 import cramjam
 
-from gpuckpt import dtypes
-from gpuckpt.crc import crc32c, mask
-from gpuckpt.formats import slices, table, wire
+from gpuckpt.core import dtypes
+from gpuckpt.core.crc import crc32c, mask
+from gpuckpt.formats.tensorflow import slices, table, wire
 from gpuckpt.pb import checkpoint_pb2 as pb
 
 

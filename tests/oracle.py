@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuckpt import dtypes
+from gpuckpt.core import dtypes
 from tests.support import cut
 
 

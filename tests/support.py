@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuckpt import dtypes
+from gpuckpt.core import dtypes
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -76,7 +76,7 @@ def to_device(array, device):
         return array
     import cupy
 
-    from gpuckpt.backends.cuda import as_array
+    from gpuckpt.devices.cuda import as_array
 
     with cupy.cuda.Device(int(device.partition(":")[2] or 0)):
         copy = as_array(cupy.cuda.alloc(array.nbytes), array.shape, array.dtype)

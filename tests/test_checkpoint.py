@@ -9,8 +9,8 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
-from gpuckpt.dtypes import FLOATS
-from gpuckpt.files import File
+from gpuckpt.core.dtypes import FLOATS
+from gpuckpt.storage.files import File
 from tests.fixtures import PINWHEEL, contents
 from tests.support import (
     FIXTURES,

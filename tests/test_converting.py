@@ -31,8 +31,8 @@ from tests.support import (
 @pytest.fixture(params=["usual", "small"])
 def windows(request, monkeypatch):
     if request.param == "small":
-        monkeypatch.setattr("gpuckpt.contents.WINDOW_BYTES", 200)
-        monkeypatch.setattr("gpuckpt.sources.Source.blocks.__defaults__", (48,))
+        monkeypatch.setattr("gpuckpt.mapping.contents.WINDOW_BYTES", 200)
+        monkeypatch.setattr("gpuckpt.catalog.sources.Source.blocks.__defaults__", (48,))
 
 
 @pytest.mark.parametrize("source", FORMATS)

@@ -1,7 +1,7 @@
 import random
 import zlib
 
-from gpuckpt.crc import CRC32, CRC32C, crc32c, mask, unmask
+from gpuckpt.core.crc import CRC32, CRC32C, crc32c, mask, unmask
 
 
 def test_known_values():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuckpt
-from gpuckpt.formats.slices import FULL
+from gpuckpt.formats.tensorflow.slices import FULL
 from tests.handmade import sized, write_v1
 from tests.servers import http_server
 from tests.support import FIXTURES, flip

@@ -13,7 +13,7 @@ from torch import nn
 import gpuckpt
 import gpuckpt.torch
 from gpuckpt import Rule
-from gpuckpt.files import File
+from gpuckpt.storage.files import File
 from tests.ranks import on_ranks
 from tests.support import flip
 

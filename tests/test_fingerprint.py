@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 import gpuckpt
-from gpuckpt.files import File
-from gpuckpt.fingerprint import difference, fingerprint
+from gpuckpt.engine.fingerprint import difference, fingerprint
+from gpuckpt.storage.files import File
 
 
 def compare(tmp_path, first, second):

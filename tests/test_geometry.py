@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from gpuckpt import geometry
+from gpuckpt.core import geometry
 from tests.support import cut, random_shape, random_tiling
 
 

@@ -7,7 +7,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import gpuckpt
 import gpuckpt.jax
 from gpuckpt import CheckpointError, Rule
-from gpuckpt.files import File
+from gpuckpt.storage.files import File
 from tests.fixtures import contents
 from tests.support import FIXTURES, assert_same, cast, values
 

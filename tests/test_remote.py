@@ -11,7 +11,7 @@ import pytest
 import gpuckpt
 from gpuckpt import CheckpointError
 from gpuckpt.cli import main
-from gpuckpt.fingerprint import difference, fingerprint
+from gpuckpt.engine.fingerprint import difference, fingerprint
 from tests.fixtures import contents
 from tests.servers import Faults, http_server, s3_server
 from tests.support import FIXTURES, assert_all_same, assert_same, values
@@ -39,7 +39,7 @@ def running(request, files):
 
 @pytest.fixture
 def server(running, monkeypatch):
-    monkeypatch.setattr("gpuckpt.web._DELAYS", (0, 0, 0))
+    monkeypatch.setattr("gpuckpt.storage.web._DELAYS", (0, 0, 0))
     running.faults = Faults()
     return running
 

@@ -9,9 +9,9 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError, Rule
-from gpuckpt.dtypes import FLOATS
-from gpuckpt.files import File
-from gpuckpt.training_state import is_optimizer_state
+from gpuckpt.core.dtypes import FLOATS
+from gpuckpt.mapping.training_state import is_optimizer_state
+from gpuckpt.storage.files import File
 from tests.support import (
     assert_same,
     cast,
@@ -262,7 +262,7 @@ def test_destinations_that_overlap_are_refused_but_interleaved_ones_are_not(save
 
 
 def test_a_checksum_failure_names_what_was_touched(saved, device, tiny_chunks, monkeypatch):
-    monkeypatch.setattr(type(gpuckpt.backends.choose(device)), "workers", 1)
+    monkeypatch.setattr(type(gpuckpt.devices.choose(device)), "workers", 1)
     path = saved({name: np.ones(32) for name in "abc"})
     flip(path.with_name("m.data-00000-of-00001"), 300)
     arrays = {name.upper(): to_device(np.zeros(32), device) for name in "abc"}
@@ -301,7 +301,7 @@ def test_no_rule_makes_a_full_size_temporary(saved):
         gpuckpt.restore(out, path, [rule])
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 7e6 * gpuckpt.backends.HOST.workers
+        assert peak < 7e6 * gpuckpt.devices.HOST.workers
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import gpuckpt
-from gpuckpt import CheckpointError, dtypes, shortcut
-from gpuckpt.formats import v2, wire
+from gpuckpt import CheckpointError
+from gpuckpt.core import dtypes
+from gpuckpt.engine import shortcut
+from gpuckpt.formats.tensorflow import v2, wire
 from gpuckpt.pb.checkpoint_pb2 import BundleEntryProto
 from tests import oracle
 from tests.support import assert_same, cast, flip, random_shape, values

@@ -93,7 +93,7 @@ def test_a_file_that_changes_during_the_read(
         with file.open("r+b") as out:
             out.truncate(100) if change == "cut" else out.write(bytes(30_000))
 
-    monkeypatch.setattr(type(gpuckpt.backends.choose(device)), "workers", 1)
+    monkeypatch.setattr(type(gpuckpt.devices.choose(device)), "workers", 1)
     with pytest.raises(CheckpointError, match="file changed"):
         gpuckpt.load(tmp_path, device=device, verify=False, progress=meddle)
 

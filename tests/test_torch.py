@@ -100,7 +100,7 @@ def test_a_restore_waits_for_torchs_streams(tmp_path, place):
 
 def test_borrowed_device_memory(tmp_path):
     """What a CUDA tensor goes through, with CuPy standing in for torch as the memory's owner."""
-    from gpuckpt.backends.cuda import borrow
+    from gpuckpt.devices.cuda import borrow
 
     array, canvas = values("float8_e5m2", (3, 4)), values("float8_e5m2", (6, 5), "canaries")
     gpuckpt.save(tmp_path / "m", {"w": array})

@@ -9,9 +9,9 @@ import torch
 import gpuckpt
 import gpuckpt.torch
 from gpuckpt import CheckpointError, Rule
-from gpuckpt.contents import Contents
-from gpuckpt.misfits import misfit
-from gpuckpt.training_state import is_optimizer_state
+from gpuckpt.mapping.contents import Contents
+from gpuckpt.mapping.misfits import misfit
+from gpuckpt.mapping.training_state import is_optimizer_state
 from tests.support import assert_same, to_device
 from tests.test_restoring import random_case
 

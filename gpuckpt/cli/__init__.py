@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ..errors import CheckpointError, DeviceError, printable
+from ..core.errors import CheckpointError, DeviceError, printable
 from . import convert, diff, doctor, load, ls, show, verify
 from .terminal import COULD_NOT_RUN, complain, without_secrets
 

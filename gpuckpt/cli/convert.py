@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..dtypes import FLOATS
+from ..core.dtypes import FLOATS
 from .terminal import OK, add_filters, add_path, progress_bar
 
 
@@ -40,7 +40,7 @@ def _partition(text: str) -> tuple[str, list[int]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..converting import convert
+    from ..api.converting import convert
 
     same = ("format", "shards", "overwrite", "include", "exclude", "drop_optimizer", "dry_run")
     with progress_bar("convert") as progress:

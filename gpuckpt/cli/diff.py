@@ -4,13 +4,13 @@ import argparse
 import math
 from collections.abc import Iterator, Mapping
 
-from .. import checkpoint
-from ..comparing import compare
-from ..errors import printable
-from ..execute import Progress
-from ..metadata import significant
-from ..sources import Source, reporting
-from ..text import counted
+from ..api import checkpoint
+from ..api.comparing import compare
+from ..catalog.sources import Source, reporting
+from ..core.errors import printable
+from ..core.text import counted
+from ..engine.execute import Progress
+from ..formats.metadata import significant
 from .terminal import FOUND, OK, add_filters, add_path, progress_bar, without_secrets
 
 _WIDEST = 60  # characters of a metadata value
@@ -33,11 +33,11 @@ def _tolerance(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..contents import Contents
-    from ..filters import check_patterns, name_filter
-    from ..formats.object_graph import KEY
-    from ..graph_following import graph_for, has_graph
-    from ..rules import as_rules
+    from ..api.graph_following import graph_for, has_graph
+    from ..formats.tensorflow.object_graph import KEY
+    from ..mapping.contents import Contents
+    from ..mapping.filters import check_patterns, name_filter
+    from ..mapping.rules import as_rules
 
     patterns = arguments.include, arguments.exclude
     with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:

@@ -5,10 +5,10 @@ import os
 import platform
 from importlib import metadata
 
-from .. import __version__, backends
-from ..backends import nvml
-from ..errors import DeviceError
-from ..text import size_text, table
+from .. import __version__, devices
+from ..core.errors import DeviceError
+from ..core.text import size_text, table
+from ..devices import nvml
 from .terminal import OK
 
 _LANE_RATES = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}  # GB/s, by generation
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows += [(name, repr(os.environ[name])) for name in variables if name in os.environ]
     try:
         # NVML and CUDA may number the devices differently, so they are matched by bus address.
-        visible = {_address(bus): index for index, bus in enumerate(backends.gpu_bus_ids())}
+        visible = {_address(bus): index for index, bus in enumerate(devices.gpu_bus_ids())}
         hidden = "not usable: CUDA does not see it; check CUDA_VISIBLE_DEVICES"
     except DeviceError as error:
         visible, hidden = {}, "not usable"
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append(("  status", hidden if index is None else _status(index)))
     rows += [(f"cuda:{index}", _status(index)) for index in visible.values()]
     try:
-        rows.append(("device auto", backends.choose("auto").name))
+        rows.append(("device auto", devices.choose("auto").name))
     except DeviceError as error:
         rows.append(("device auto", f"fails: {error}"))
     print(table(rows))
@@ -53,7 +53,7 @@ def _address(bus_id: str) -> str:
 
 def _status(index: int) -> str:
     try:
-        return f"usable as {backends.choose(f'cuda:{index}').name}"
+        return f"usable as {devices.choose(f'cuda:{index}').name}"
     except DeviceError as error:
         return f"not usable: {error}"
 

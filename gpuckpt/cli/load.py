@@ -3,9 +3,10 @@
 import argparse
 import time
 
-from .. import backends, checkpoint
-from ..dtypes import FLOATS, Array
-from ..text import counted, size_text
+from .. import devices
+from ..api import checkpoint
+from ..core.dtypes import FLOATS, Array
+from ..core.text import counted, size_text
 from .terminal import OK, add_path, note_inferred, progress_bar
 from .verify import note_mixing
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = backends.choose(arguments.device).name  # starts CUDA before the clock does
+    device = devices.choose(arguments.device).name  # starts CUDA before the clock does
     with progress_bar("load") as progress:
         start = time.perf_counter()
         with checkpoint.open(arguments.path) as ckpt:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .. import checkpoint
-from ..checkpoint import TensorInfo
-from ..errors import printable
-from ..formats.object_graph import VALUE_SUFFIX
-from ..text import counted, size_text, table
+from ..api import checkpoint
+from ..api.checkpoint import TensorInfo
+from ..core.errors import printable
+from ..core.text import counted, size_text, table
+from ..formats.tensorflow.object_graph import VALUE_SUFFIX
 from .terminal import FOUND, OK, add_path, complain
 
 if TYPE_CHECKING:

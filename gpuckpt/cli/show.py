@@ -6,11 +6,12 @@ import re
 
 import numpy as np
 
-from .. import checkpoint, geometry, regions
-from ..errors import CheckpointError, printable
-from ..sources import Source, reporting
-from ..summary import summarize
-from ..text import counted, size_text, table
+from ..api import checkpoint
+from ..api.summary import summarize
+from ..catalog.sources import Source, reporting
+from ..core import geometry, regions
+from ..core.errors import CheckpointError, printable
+from ..core.text import counted, size_text, table
 from .terminal import FOUND, OK, add_path, complain, progress_bar
 from .tiling import draw
 
@@ -24,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..contents import Contents
-    from ..rules import Rule
+    from ..mapping.contents import Contents
+    from ..mapping.rules import Rule
 
     name = arguments.name
     rule = Rule(re.escape(name), region=arguments.region)

@@ -6,10 +6,10 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from ..checkpoint import Checkpoint
-from ..errors import printable
-from ..execute import Progress
-from ..text import counted
+from ..api.checkpoint import Checkpoint
+from ..core.errors import printable
+from ..core.text import counted
+from ..engine.execute import Progress
 
 OK, FOUND, COULD_NOT_RUN = 0, 1, 2
 

@@ -5,11 +5,11 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from .. import geometry
 from ..catalog import Catalog, Entry
-from ..errors import CheckpointError
-from ..geometry import Box
-from ..text import counted, table
+from ..core import geometry
+from ..core.errors import CheckpointError
+from ..core.geometry import Box
+from ..core.text import counted, table
 
 _MOST = 12  # bands along an axis, and slices in the legend
 

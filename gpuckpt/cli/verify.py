@@ -2,10 +2,11 @@
 
 import argparse
 
-from .. import checkpoint, hub_cache
-from ..checkpoint import Checkpoint
-from ..errors import CheckpointError, NotFoundError, printable
-from ..text import counted
+from ..api import checkpoint
+from ..api.checkpoint import Checkpoint
+from ..core.errors import CheckpointError, NotFoundError, printable
+from ..core.text import counted
+from ..storage import hub_cache
 from .terminal import FOUND, OK, add_path, note_inferred, progress_bar
 
 

@@ -3,8 +3,8 @@
 import importlib
 
 from ..catalog import Catalog
-from ..errors import CheckpointError
-from ..store import Store
+from ..core.errors import CheckpointError
+from ..storage.store import Store
 from .one_save import check_disjoint
 from .paths import resolve
 

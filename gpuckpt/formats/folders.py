@@ -3,12 +3,12 @@
 import os
 import re
 
-from ..store import Store
+from ..storage.store import Store
 from . import names
-from .graph import may_be_graph
 from .names import DATA, INDEX, SHARD, Location
-from .shard_sets import Indexes, numbered_set, ranked_set
-from .table import is_table
+from .safetensors.shard_sets import Indexes, numbered_set, ranked_set
+from .tensorflow.graph import may_be_graph
+from .tensorflow.table import is_table
 
 _V1_NAME = re.compile(r".*\.ckpt(-[0-9]+)?(-[0-9]{5}-of-[0-9]{5})?", re.DOTALL)
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..errors import CheckpointError
+from ..core.errors import CheckpointError
 
 MAX_SHARDS = 99_999
 STATE_FILE = "checkpoint"

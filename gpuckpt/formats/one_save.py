@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from .. import geometry
 from ..catalog import Catalog
-from ..errors import CheckpointError, NotFoundError, listed
-from ..files import File
-from ..store import Store
+from ..core import geometry
+from ..core.errors import CheckpointError, NotFoundError, listed
+from ..storage.files import File
+from ..storage.store import Store
 from .names import Location
 
 _STEP = re.compile(r"(.*)-([0-9]+)", re.DOTALL)  # how a Saver names a step

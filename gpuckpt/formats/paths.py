@@ -5,15 +5,15 @@ import os
 import re
 from typing import NoReturn
 
-from ..errors import CheckpointError, NotFoundError, listed, suggest
+from ..core.errors import CheckpointError, NotFoundError, listed, suggest
 from ..pb.checkpoint_pb2 import CheckpointState
-from ..store import LOCAL, Store
+from ..storage.store import LOCAL, Store
 from .folders import checkpoints_in, graphs_in, owner, saved_model, v1_shards
-from .graph import may_be_graph
 from .names import DATA, DCP_METADATA, SAFETENSORS, SAVED_MODELS, SHARD, STATE_FILE, Location
 from .one_save import AmbiguousError, are_steps, differ
-from .shard_sets import Indexes
-from .table import is_table
+from .safetensors.shard_sets import Indexes
+from .tensorflow.graph import may_be_graph
+from .tensorflow.table import is_table
 
 _MAX_STATE = 16 << 20
 

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, TypeAlias
 
-from ..geometry import Box
-from ..output import Output
-from ..sources import Source
-from ..store import LOCAL
+from ..catalog.sources import Source
+from ..core.geometry import Box
+from ..storage.output import Output
+from ..storage.store import LOCAL
 from .names import DATA, NUMBERED, SHARD
 
 Share: TypeAlias = list[tuple[Source, Box]]  # what goes into one data file

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_encoding, text_format
 
-from ..dtypes import HostArray
-from ..errors import CheckpointError
+from ..core.dtypes import HostArray
+from ..core.errors import CheckpointError
 from ..pb.graph_pb2 import AttrValue, NodeDef
 from .dtypes import enum_name, stored_type
 from .shapes import as_shape

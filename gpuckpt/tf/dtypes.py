@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
-from .. import dtypes
-from ..errors import CheckpointError
+from ..core import dtypes
+from ..core.errors import CheckpointError
 from ..pb.tensor_pb2 import DataType
 
 _SYNONYMS = {"float": "float32", "double": "float64", "half": "float16"}

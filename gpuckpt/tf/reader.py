@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .. import checkpoint, dtypes
+from ..api import checkpoint
+from ..api.checkpoint import Checkpoint, Path
 from ..catalog import KIND, SIZE, decode_name, encode_name
-from ..checkpoint import Checkpoint, Path
-from ..dtypes import Array
-from ..errors import CheckpointError
+from ..core import dtypes
+from ..core.dtypes import Array
+from ..core.errors import CheckpointError
+from ..core.geometry import Shape
 from ..formats import paths
 from ..formats.names import STATE_FILE
 from ..formats.one_save import AmbiguousError
-from ..geometry import Shape
-from ..store import store_of
+from ..storage.store import store_of
 from .dtypes import DType, enum_name, public_type
 from .shapes import TensorShape
 

@@ -6,17 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import geometry
+from ..api.checkpoint import Checkpoint, Path
 from ..catalog import Extent, decode_name
-from ..checkpoint import Checkpoint, Path
-from ..dtypes import Array
-from ..errors import CheckpointError
-from ..files import File, MemoryFile
+from ..core import geometry
+from ..core.dtypes import Array
+from ..core.errors import CheckpointError
+from ..core.regions import Region, resolve
 from ..formats import paths
 from ..formats.one_save import check_disjoint
-from ..formats.v1 import Shard, V1Catalog, open_shard
-from ..regions import Region, resolve
-from ..store import LOCAL
+from ..formats.tensorflow.v1 import Shard, V1Catalog, open_shard
+from ..storage.files import File, MemoryFile
+from ..storage.store import LOCAL
 from .dtypes import DType, public_type
 from .reader import CheckpointReader
 from .shapes import TensorShape

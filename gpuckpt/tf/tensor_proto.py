@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import backends, dtypes, geometry
-from ..checkpoint import Checkpoint
-from ..dtypes import Array
-from ..files import MemoryFile
-from ..formats.graph import ProtoCatalog
-from ..formats.slices import shape_proto
-from ..formats.tensor_proto import typed_field
+from .. import devices
+from ..api.checkpoint import Checkpoint
+from ..api.saving import source_of
+from ..core import dtypes, geometry
+from ..core.dtypes import Array
+from ..formats.tensorflow.graph import ProtoCatalog
+from ..formats.tensorflow.slices import shape_proto
+from ..formats.tensorflow.tensor_proto import typed_field
 from ..pb.tensor_pb2 import TensorProto
-from ..saving import source_of
+from ..storage.files import MemoryFile
 from .dtypes import stored_type
 from .shapes import TensorShapeUtils
 
@@ -83,8 +84,8 @@ def make_tensor_proto(
 def _as_array(values: Any, wanted: dtypes.DType | None) -> Array:
     if values is None or (wanted and wanted.name == "variant"):
         raise ValueError("a TensorProto cannot be made of None or of variants")
-    if backends.is_cupy(values):
-        values = backends.owner(values).fetch(values)
+    if devices.is_cupy(values):
+        values = devices.owner(values).fetch(values)
     array = np.asarray(values)
     python = not hasattr(values, "__array__")
     if array.dtype.kind in "OSUT":

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Iterable
 from typing import Any, Self
 
-from .. import geometry
-from ..formats import slices
-from ..formats.slices import FULL
-from ..geometry import Box
+from ..core import geometry
+from ..core.geometry import Box
+from ..core.regions import parse_extents
+from ..formats.tensorflow import slices
+from ..formats.tensorflow.slices import FULL
 from ..pb.tensor_pb2 import TensorSliceProto
-from ..regions import parse_extents
 from .shapes import TensorShape, as_shape
 
 _UNBOUNDED = 1 << 65  # where a full extent ends, with no shape to say

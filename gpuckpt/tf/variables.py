@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ..checkpoint import Checkpoint
-from ..errors import CheckpointError
-from ..formats import wire
-from ..formats.lookups import partition_strategies
-from ..formats.meta_graph import VARIABLE_OPS, graph_path, read_graphs
+from ..api.checkpoint import Checkpoint
+from ..core.errors import CheckpointError
+from ..formats.tensorflow import wire
+from ..formats.tensorflow.lookups import partition_strategies
+from ..formats.tensorflow.meta_graph import VARIABLE_OPS, graph_path, read_graphs
 from ..pb.graph_pb2 import MetaGraphDef, NodeDef, VariableDef
 from .attr_slice import AttrSlice, summarize
 

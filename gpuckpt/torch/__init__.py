@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import checkpoint, dtypes, geometry, restoring, targets
-from ..assignment import Target
-from ..checkpoint import Path
-from ..errors import releases_on_error
-from ..execute import Progress, execute
-from ..nesting import empty_branches
-from ..report import Report
-from ..restoring import Window
-from ..rules import Rules, as_rules
+from ..api import checkpoint, restoring
+from ..api.checkpoint import Path
+from ..api.restoring import Window
+from ..core import dtypes, geometry
+from ..core.errors import releases_on_error
+from ..core.nesting import empty_branches
+from ..engine import targets
+from ..engine.execute import Progress, execute
+from ..mapping.assignment import Target
+from ..mapping.report import Report
+from ..mapping.rules import Rules, as_rules
 from . import dtensor, models, tensors
 from .extra_state import ExtraState
 from .tensors import Device

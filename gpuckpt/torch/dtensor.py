@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..geometry import Box, shape_of
-from ..sharing import Team
+from ..core.geometry import Box, shape_of
+from ..engine.sharing import Team
 
 
 def is_dtensor(value: object) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..rules import Matcher, Rule
+from ..api.checkpoint import Checkpoint
+from ..mapping.rules import Matcher, Rule
 from .models import Model
 
 # Activation checkpointing and FSDP keep their wrappers out of the state dict's names.

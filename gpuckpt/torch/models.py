@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..errors import listed
-from ..nesting import flatten, levels
+from ..core.errors import listed
+from ..core.nesting import flatten, levels
 from .dtensor import local, with_local
 from .tensors import identity, memory, numpy_type
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import aliasing, backends, dtypes, geometry
-from ..backends.host import HOST
-from ..dtypes import Array, HostArray, NumpyDType
-from ..errors import DeviceError
+from .. import devices
+from ..core import aliasing, dtypes, geometry
+from ..core.dtypes import Array, HostArray, NumpyDType
+from ..core.errors import DeviceError
+from ..devices.host import HOST
 
 Device = str | torch.device
 
@@ -23,14 +24,14 @@ NAMES = {torch_type: name for name, torch_type in TORCH_TYPES.items()}
 
 
 def choose_device(device: Device) -> torch.device:
-    name = backends.forced() if device == "auto" else str(device)
+    name = devices.forced() if device == "auto" else str(device)
     if name == "auto":
-        usable = torch.cuda.is_available() and backends.choose(name).name != "cpu"
+        usable = torch.cuda.is_available() and devices.choose(name).name != "cpu"
         name = "cuda" if usable else "cpu"
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise DeviceError(f"torch {torch.__version__} has no usable CUDA device")
     name = f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name
-    return torch.device(backends.choose(name).name)
+    return torch.device(devices.choose(name).name)
 
 
 def memory(tensor: torch.Tensor) -> int:
@@ -73,8 +74,8 @@ def view(tensor: torch.Tensor) -> Array:
         # `Tensor.numpy` would fix the storage's size for good, and FSDP resizes it.
         layout = tuple(tensor.shape), strides, dtype.itemsize
         return aliasing.over(tensor.data_ptr(), *layout, tensor).view(dtype)
-    backends.choose(str(tensor.device))  # says why, if CuPy cannot use it
-    from ..backends.cuda import borrow
+    devices.choose(str(tensor.device))  # says why, if CuPy cannot use it
+    from ..devices.cuda import borrow
 
     return borrow(
         tensor, tensor.device.index, tensor.data_ptr(), tuple(tensor.shape), dtype, strides

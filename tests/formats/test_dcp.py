@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import gpuckpt
 from gpuckpt import CheckpointError
 from gpuckpt.cli import main
-from gpuckpt.formats import inert_pickle
+from gpuckpt.formats.pytorch import inert_pickle
 from tests.ranks import on_ranks
 from tests.support import FIXTURES, assert_all_same, assert_same, flip, values
 

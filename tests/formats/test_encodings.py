@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpuckpt
-from gpuckpt.formats import slices, wire
+from gpuckpt.core.regions import parse_extents
+from gpuckpt.formats.tensorflow import slices, wire
 from gpuckpt.pb.tensor_pb2 import TensorProto
-from gpuckpt.regions import parse_extents
 from tests import handmade, oracle
 from tests.support import values
 

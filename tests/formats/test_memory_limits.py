@@ -14,12 +14,13 @@ from torch.distributed.checkpoint import filesystem, metadata
 
 import gpuckpt
 from gpuckpt import CheckpointError
-from gpuckpt.formats import bounded_json, inert_pickle
+from gpuckpt.formats.pytorch import inert_pickle
+from gpuckpt.formats.safetensors import bounded_json
 from tests.support import ROOT
 
 CAPPED = """
 import resource, sys
-import gpuckpt, gpuckpt.formats.dcp, gpuckpt.formats.safetensors
+import gpuckpt, gpuckpt.formats.pytorch.dcp, gpuckpt.formats.safetensors
 with open("/proc/self/statm") as status:
     cap = int(status.read().split()[0]) * resource.getpagesize() + (700 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import gpuckpt
-from gpuckpt import CheckpointError, dtypes
-from gpuckpt.formats.slices import FULL
-from gpuckpt.formats.wire import varint
+from gpuckpt import CheckpointError
+from gpuckpt.core import dtypes
+from gpuckpt.formats.tensorflow.slices import FULL
+from gpuckpt.formats.tensorflow.wire import varint
 from gpuckpt.pb.tensor_pb2 import TensorProto
 from tests import oracle
 from tests.handmade import sized, write_v1

@@ -5,8 +5,8 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
-from gpuckpt.crc import crc32c, mask
-from gpuckpt.formats.slices import slice_key
+from gpuckpt.core.crc import crc32c, mask
+from gpuckpt.formats.tensorflow.slices import slice_key
 from tests import oracle
 from tests.handmade import entry, write_v2
 from tests.support import assert_all_same, assert_same, values

@@ -15,13 +15,14 @@ from typing import NamedTuple
 import cramjam
 
 import gpuckpt
-from gpuckpt import CheckpointError, dtypes
-from gpuckpt.crc import crc32c, mask
-from gpuckpt.files import File, MemoryFile
-from gpuckpt.formats import graph, object_graph, table
-from gpuckpt.formats.slices import FULL
+from gpuckpt import CheckpointError
+from gpuckpt.core import dtypes
+from gpuckpt.core.crc import crc32c, mask
+from gpuckpt.formats.tensorflow import graph, object_graph, table
+from gpuckpt.formats.tensorflow.slices import FULL
 from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
 from gpuckpt.pb.graph_pb2 import GraphDef
+from gpuckpt.storage.files import File, MemoryFile
 from gpuckpt.tf import make_tensor_proto
 from tests import handmade
 from tests.support import FIXTURES, assert_same, values

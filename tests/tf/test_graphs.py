@@ -7,9 +7,9 @@ import pytest
 
 import gpuckpt
 from gpuckpt.cli import main
-from gpuckpt.files import File
-from gpuckpt.formats import object_graph
+from gpuckpt.formats.tensorflow import object_graph
 from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
+from gpuckpt.storage.files import File
 from tests import oracle
 from tests.support import V1_TYPES, assert_all_same, values
 

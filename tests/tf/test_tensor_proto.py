@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from gpuckpt import CheckpointError, dtypes
-from gpuckpt.formats.slices import shape_proto
+from gpuckpt import CheckpointError
+from gpuckpt.core import dtypes
+from gpuckpt.formats.tensorflow.slices import shape_proto
 from gpuckpt.tf import TensorProto, make_ndarray, make_tensor_proto
 from tests.support import V2_TYPES, assert_same, cast, to_device, values
 

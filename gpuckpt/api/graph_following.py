@@ -1,0 +1,48 @@
+"""Makes a checkpoint's object graph follow the filters and rules that its tensors go through."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from ..catalog.sources import Source
+from ..core.errors import CheckpointError
+from ..formats.tensorflow import object_graph_writer
+from ..formats.tensorflow.object_graph import ATTRIBUTES, KEY
+from ..mapping.rules import Matcher, Rule
+from .checkpoint import Checkpoint
+from .saving import source_of
+
+
+def has_graph(ckpt: Checkpoint) -> bool:
+    return KEY in ckpt and (ckpt[KEY].shape, ckpt[KEY].stored_dtype) == ((), "string")
+
+
+def describes_objects(tensor: Source) -> bool:
+    """Say whether a tensor is TensorFlow's note on Python objects, and so no part of the model."""
+    is_note = tensor.name == KEY or tensor.name.endswith(ATTRIBUTES + "OBJECT_CONFIG_JSON")
+    return is_note and tensor.dtype.name == "string"
+
+
+def graph_for(
+    ckpt: Checkpoint, rules: Sequence[Rule], kept: Collection[str], verify: bool = True
+) -> Source | None:
+    """Return the graph for the `kept` ones of the tensors that the rules make, if it has any."""
+    before, after = set(ckpt) - {KEY}, set(kept) - {KEY}
+    stored = ckpt.read(KEY, device="cpu", verify=verify)[()]
+    if before == after:
+        return source_of(KEY, stored)
+    matcher, renamed = Matcher(rules), {}
+    for name in before - after:
+        for rule, target in matcher.for_source(name):
+            # A name that was there before still belongs to the variable that had it.
+            if target in after and target not in before and _only_renames(rule):
+                renamed[name] = target
+    try:
+        graph = object_graph_writer.rewritten(stored, before, after, renamed)
+    except CheckpointError as error:
+        raise error.at(ckpt.path, KEY) from None
+    return None if graph is None else source_of(KEY, graph)
+
+
+def _only_renames(rule: Rule) -> bool:
+    steps = (field for field in dataclasses.fields(rule) if field.name not in ("source", "target"))
+    return all(getattr(rule, step.name) is step.default for step in steps)

@@ -1,0 +1,117 @@
+"""Writes safetensors files and their index. `safetensors.py` has the layout."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ...catalog.sources import Source
+from ...core import geometry
+from ...core.dtypes import DType, HostArray
+from ...core.geometry import Shape
+from ...storage.output import Output
+from .. import names
+from ..folders import saved_model
+from ..metadata import DEFAULT_LABEL
+from ..writer import FormatWriter, Share, shards_of
+from .reader import CODES, MAX_HEADER, METADATA
+
+_LAYOUT_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
+
+
+class SafetensorsWriter(FormatWriter):
+    format = "safetensors"
+    suffix = names.SAFETENSORS
+    holds_partitions = False
+
+    def __init__(self, path: str, shards: int) -> None:
+        if not path.endswith(self.suffix):
+            hiding = os.path.join(path, names.STATE_FILE), saved_model(path).path + ".index"
+            path = os.path.join(path, "model" + self.suffix)
+            if any(map(os.path.isfile, hiding)):
+                raise ValueError(
+                    f"the folder would still open as its TensorFlow checkpoint; save to {path!r} "
+                    "and load that, or choose another folder"
+                )
+        super().__init__(path, shards)
+        self._stem = path.removesuffix(self.suffix)
+
+    @classmethod
+    def refusal(cls, source: Source) -> str | None:
+        if source.name == METADATA or not _is_unicode(source.name):
+            return "safetensors cannot hold that name"
+        if source.dtype.bits == 4 and math.prod(source.shape) % 2:
+            return "safetensors holds 4-bit values only in pairs"
+        return None if _code(source.dtype) else f"safetensors has no {source.dtype.name}"
+
+    @classmethod
+    def metadata_refusal(cls, key: str, value: str) -> str | None:
+        if key in _LAYOUT_KEYS:
+            return "readers take that key for the layout of DCP's slices"
+        return None if _is_unicode(key + value) else "safetensors holds only valid Unicode"
+
+    def existing(self) -> list[str]:
+        first = [self.path, self._stem + names.SAFETENSORS_INDEX]
+        base, variant = os.path.splitext(self._stem)
+        if variant:  # transformers lists model.fp16-* in model.safetensors.index.fp16.json
+            first.append(f"{base}{self.suffix}.index{variant}.json")
+        return [*filter(os.path.lexists, first), *shards_of(self._stem, names.NUMBERED)]
+
+    def write(self, output: Output, shares: Sequence[Share], metadata: Mapping[str, str]) -> None:
+        groups = [[source for source, _ in share] for share in shares if share] or [[]]
+        is_sharded = len(groups) > 1
+        paths = names.numbered_paths(self._stem, len(groups)) if is_sharded else [self.path]
+        for path, group in zip(paths, groups):
+            with output.create(path) as out:
+                _write_file(out, group, {**DEFAULT_LABEL, **metadata})
+        if is_sharded:
+            with output.create(self._stem + names.SAFETENSORS_INDEX) as out:
+                _write_index(out, dict(zip(paths, groups)))
+
+
+def _is_unicode(text: str) -> bool:
+    return text == text.encode(errors="replace").decode()
+
+
+def _code(dtype: DType) -> str | None:
+    return CODES.get(dtype.held_as or dtype.name)
+
+
+def _stored_size(shape: Shape, dtype: DType) -> int:
+    return math.prod(shape) * (dtype.bits or 8 * dtype.numpy.itemsize) // 8
+
+
+def _write_file(out: BinaryIO, sources: Sequence[Source], metadata: dict[str, str]) -> None:
+    # With the widest types first, every tensor is aligned for readers that map the file.
+    sources = sorted(sources, key=lambda source: -source.dtype.numpy.itemsize)
+    header: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for source in sources:
+        start, end = end, end + _stored_size(source.shape, source.dtype)
+        code = _code(source.dtype)
+        header[source.name] = {"dtype": code, "shape": source.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        if len(json.dumps(metadata)) > MAX_HEADER:
+            raise ValueError(f"the metadata exceeds a safetensors header's {MAX_HEADER:,} bytes")
+        raise ValueError("there are too many tensors for one safetensors file; use more shards")
+    out.write(len(text).to_bytes(8, "little") + text)
+    for source in sources:
+        odd = np.empty(0, np.uint8)
+        for block in source.blocks(geometry.whole(source.shape)):
+            data: HostArray = block.view(np.uint8)
+            if source.dtype.bits:
+                data = np.concatenate([odd, data])
+                data, odd = data[: len(data) & ~1 : 2] | data[1::2] << 4, data[len(data) & ~1 :]
+            out.write(data.data)
+
+
+def _write_index(out: BinaryIO, shards: dict[str, list[Source]]) -> None:
+    size = sum(_stored_size(s.shape, s.dtype) for sources in shards.values() for s in sources)
+    homes = {s.name: os.path.basename(path) for path, sources in shards.items() for s in sources}
+    index = {"metadata": {"total_size": size}, "weight_map": homes}
+    out.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""TensorFlow's formats: V1, V2 and frozen graphs."""

@@ -1,0 +1,123 @@
+"""Tensors that are whole TensorProtos: the constants of a frozen GraphDef.
+
+    GraphDef{1 node: NodeDef{1 name, 2 op, 5 attr{1 key, 2 AttrValue{8 tensor: TensorProto}}}}
+
+The file is walked in place, so weights are never copied through protobuf. It has no checksums.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from ...catalog import Catalog, Entry, Extent, Piece, decode_name
+from ...core import dtypes, geometry
+from ...core.errors import CheckpointError
+from ...storage.files import File, FileView
+from ...storage.store import Store
+from ..names import Location
+from . import slices, wire
+from .tensor_proto import locate_values
+
+# One stored value may stand for a tensor of any size, as in an initialiser of zeros.
+MAX_FILLED = 1 << 32  # bytes in all, for one file
+_MAX_TEXT = 1 << 16  # for a name or a shape
+_PAGE = 1 << 14
+
+
+class ProtoCatalog(Catalog):
+    """The TensorProtos at known ranges of a file."""
+
+    format = "tf-graph"
+    has_checksums = False
+
+    def __init__(self, file: File, ranges: Mapping[str, tuple[int, int]]) -> None:
+        self.path, self.files, self.names = file.path, [file], ranges.keys()
+        self._ranges = ranges
+        self._data = FileView(file, 0, file.size)
+
+    def entry(self, name: str) -> Entry:
+        enum, shape = 0, b""
+        for number, kind, start, stop in wire.fields(self._data, *self._ranges[name]):
+            if (number, kind) == (1, wire.VARINT):
+                enum = wire.read_varint(self._data[start:stop])[0]
+            elif (number, kind) == (2, wire.SIZED):
+                shape += _text(self._data, start, stop)
+            elif number > 2 and enum and shape:
+                break  # the values follow, perhaps as millions of fields
+        dims = slices.parse_shape(shape)
+        return Entry(name, dims, dtypes.from_enum(enum), (geometry.whole(dims),))
+
+    def locate(self, entry: Entry, index: int) -> Piece:
+        file, (start, stop) = self.files[0], self._ranges[entry.name]
+        if self._filled(entry) and self._all_filled > MAX_FILLED:
+            raise CheckpointError(
+                f"the file expands {self._all_filled:,} bytes from repeated values, and the "
+                f"limit is {MAX_FILLED:,}"
+            )
+        extent, data = Extent(file, start, stop - start, None), FileView(file, start, stop - start)
+        return locate_values(extent, data, 0, len(data), entry.dtype, entry.boxes[0], fills=True)
+
+    def _filled(self, entry: Entry) -> int:
+        start, stop = self._ranges[entry.name]
+        count = math.prod(entry.shape)
+        return count * entry.dtype.numpy.itemsize if count > stop - start else 0
+
+    @cached_property
+    def _all_filled(self) -> int:
+        total = 0
+        for name in self.names:
+            try:
+                total += self._filled(self.entry(name))
+            except CheckpointError:
+                continue
+        return total
+
+
+def may_be_graph(file: File) -> bool:
+    """Say whether a file starts with a node that has a name, then an op."""
+    head = file.read(0, min(file.size, 1024)) if file.size else b""
+    try:
+        number, kind, used, _ = wire.read_header(head)
+        inner, inner_kind, inner_used, size = wire.read_header(head[used:])
+    except CheckpointError:
+        return False
+    named = (number, kind) == (inner, inner_kind) == (1, wire.SIZED)
+    return named and head[used + inner_used + size :].startswith(b"\x12")
+
+
+def open_catalog(store: Store, location: Location) -> Catalog:
+    (file,) = store.files([location.path])
+    ranges = {}
+    for name, where in _constants(file):
+        if name in ranges:
+            raise CheckpointError("two nodes have this name", tensor=name)
+        ranges[name] = where
+    return ProtoCatalog(file, dict(sorted(ranges.items())))
+
+
+def _text(data: wire.Bytes, start: int, stop: int) -> bytes:
+    if stop - start > _MAX_TEXT:
+        raise CheckpointError(f"a name or shape exceeds the limit of {_MAX_TEXT:,} bytes")
+    return data[start:stop]
+
+
+def _constants(file: File) -> Iterator[tuple[str, tuple[int, int]]]:
+    data, position = FileView(file, 0, file.size, _PAGE), 0
+    while position < file.size:
+        number, kind, used, size = wire.read_header(data[position : position + 20])
+        position += used + size
+        if position > file.size:
+            raise file.too_short(position)
+        if (number, kind) != (1, wire.SIZED):
+            continue
+        parts: dict[int, list[tuple[int, int]]] = {}
+        for number, kind, start, stop in wire.fields(data, position - size, position):
+            if kind == wire.SIZED:
+                parts.setdefault(number, []).append((start, stop))
+        name, op = (_text(data, *parts.get(number, [(0, 0)])[-1]) for number in (1, 2))
+        if op == b"Const":
+            value = (0, 0)  # if the attribute is absent, the tensor fails for having no dtype
+            for attr in parts.get(5, ()):
+                if _text(data, *wire.submessage(data, *attr, 1)) == b"value":
+                    value = wire.submessage(data, *wire.submessage(data, *attr, 2), 8)
+            yield decode_name(name), value

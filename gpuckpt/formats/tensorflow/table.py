@@ -1,0 +1,240 @@
+"""The sorted table that holds a V1 checkpoint or a V2 index.
+
+    file    data block ... | metaindex block | index block | footer
+    block   entry ... | u32 restart offset ... | u32 restart count | trailer
+    trailer u8 type (0 raw, 1 Snappy) | u32 masked CRC32C of the stored block and the type
+    entry   varint shared | varint unshared | varint value size | key suffix | value
+    footer  metaindex handle | index handle | zeros up to 40 bytes | magic
+    handle  varint offset | varint stored size, without the trailer
+
+A key is the first `shared` bytes of the key before it, then its suffix. The index block has an
+entry for each data block: a key that is at least the block's last, and the block's handle.
+"""
+
+import bisect
+import contextlib
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
+
+from ...catalog import Extent
+from ...catalog.stream import read_whole
+from ...core.crc import crc32c, mask, unmask
+from ...core.errors import CheckpointError
+from ...storage.files import File, FileView
+from .wire import Bytes, read_varint, varint
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+MAX_METADATA = 1 << 30  # bytes of keys and values; 400,000 tensors take about 40 MB
+_FOOTER = 48
+_TRAILER = struct.Struct("<BI")
+_BLOCK = 1 << 18
+_RESTART_INTERVAL = 16
+_SNAPPY_RATIO = 22  # its densest element makes 64 bytes from 3
+_KEY_RATIO = 64  # restarts keep real keys under 16 times the bytes that store them
+
+
+def is_table(file: File) -> bool:
+    return file.size >= _FOOTER and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
+
+
+def _inflate(stored: bytes) -> bytes:
+    import cramjam
+
+    body = memoryview(stored)[:-1]
+    declared = read_varint(stored)[0]
+    if declared > min(_SNAPPY_RATIO * len(body), 1 << 31):
+        raise CheckpointError(f"a Snappy block of {len(body):,} bytes claims to hold {declared:,}")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(body))
+    except cramjam.DecompressionError as error:
+        raise CheckpointError(f"a Snappy block is damaged ({error})") from None
+
+
+def _contents(extent: Extent) -> bytes:
+    data = read_whole(extent)
+    return data if extent.inflate else data[:-1]
+
+
+def _entries(block: Bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Yield (key, value start, value stop) for a block, without touching the values."""
+    size = len(block)
+    end = size - 4 - 4 * int.from_bytes(block[max(size - 4, 0) : size], "little")
+    if end < 0:
+        raise CheckpointError("damaged table: a block is shorter than its restart array")
+    position, key, budget = 0, b"", min(_KEY_RATIO * size, MAX_METADATA)
+    while position < end:
+        head = block[position : position + 3]
+        if head.isascii():
+            (shared, unshared, length), start = head, position + 3
+        else:
+            head = block[position : position + 30]
+            shared, used = read_varint(head)
+            unshared, used = read_varint(head, used)
+            length, used = read_varint(head, used)
+            start = position + used
+        value = start + unshared
+        budget -= shared + unshared
+        if value + length > end or shared > len(key) or budget < 0:
+            raise CheckpointError("damaged table: an entry does not fit its block")
+        previous, key = key, key[:shared] + block[start:value]
+        if key <= previous and position:
+            raise CheckpointError("damaged table: its keys are out of order")
+        position = value + length
+        yield key, value, position
+
+
+class Table:
+    """Reads a table. Opening reads only the footer and the index block."""
+
+    def __init__(self, file: File, promised: Callable[[bytes], int] = len) -> None:
+        """`promised` gives the least size of a table from the value of its empty key."""
+        if not is_table(file):
+            raise _not_a_table(file, promised)
+        self.file = file
+        footer = file.read(file.size - _FOOTER, _FOOTER - len(MAGIC))
+        after_metaindex = read_varint(footer, read_varint(footer)[1])[1]
+        index = self._metadata(self._extent(*self._handle(footer[after_metaindex:])))
+        self._last_keys: list[bytes] = []
+        self._handles: list[tuple[int, int]] = []
+        end = 0
+        for key, start, stop in _entries(index):
+            offset, size = self._handle(index[start:stop])
+            if offset < end:
+                raise CheckpointError("damaged table: its blocks overlap")
+            end = offset + size + _TRAILER.size
+            self._last_keys.append(key)
+            self._handles.append((offset, size))
+        self._walked: dict[int, tuple[Extent, dict[bytes, tuple[int, int]]]] = {}
+        self._latest: tuple[int, Bytes] = (-1, b"")
+
+    def read_all(self) -> dict[bytes, bytes]:
+        """Return every key and value, verified."""
+        items: dict[bytes, bytes] = {}
+        size = 0
+        for handle in self._handles:
+            block = self._metadata(self._extent(*handle))
+            found = {key: block[start:stop] for key, start, stop in _entries(block)}
+            if items and found and next(iter(found)) <= next(reversed(items)):
+                raise CheckpointError("damaged table: its keys are out of order")
+            _check_metadata_size(size := size + len(block) + sum(map(len, found)))
+            items |= found
+        return items
+
+    def get(self, key: bytes) -> bytes | None:
+        """Return a key's value, verified."""
+        found = self.find(key)
+        return found and self._metadata(found[0])[found[2] : found[3]]
+
+    def find(self, key: bytes) -> tuple[Extent, Bytes, int, int] | None:
+        """Return a key's block, as an extent and as bytes, and the range of its value there.
+
+        Nothing is verified yet: the extent's checksum covers all that was read to find the key.
+        """
+        number = bisect.bisect_left(self._last_keys, key)
+        if number == len(self._handles):
+            return None
+        walked = self._walked.get(number)
+        extent = walked[0] if walked else self._extent(*self._handles[number])
+        latest, block = self._latest
+        if latest != number:
+            raw = FileView(self.file, extent.offset, extent.size - 1)
+            block = _contents(extent) if extent.inflate else raw
+            self._latest = number, block
+        if not walked:
+            ranges = {key: (start, stop) for key, start, stop in _entries(block)}
+            walked = self._walked.setdefault(number, (extent, ranges))
+        extent, ranges = walked
+        return (extent, block, *ranges[key]) if key in ranges else None
+
+    def _handle(self, data: bytes) -> tuple[int, int]:
+        offset, used = read_varint(data)
+        size = read_varint(data, used)[0]
+        if offset + size + _TRAILER.size > self.file.size - _FOOTER:
+            raise CheckpointError("damaged table: a block lies past the end of the file")
+        return offset, size
+
+    def _extent(self, offset: int, size: int) -> Extent:
+        kind, stored = _TRAILER.unpack(self.file.read(offset + size, _TRAILER.size))
+        if kind > 1:
+            raise CheckpointError(f"damaged table: the block at byte {offset:,} has type {kind}")
+        return Extent(self.file, offset, size + 1, unmask(stored), _inflate if kind else None)
+
+    def _metadata(self, extent: Extent) -> bytes:
+        _check_metadata_size(extent.size)
+        return _contents(extent)
+
+
+def _not_a_table(file: File, promised: Callable[[bytes], int]) -> CheckpointError:
+    head = file.read(0, min(file.size, 16))
+    if file.size > _FOOTER and not any(head):
+        return file.error("it starts with zeros, as an unfinished download does; fetch it again")
+    if not b"\0\0".startswith(head[:2]):  # the empty key comes first, unless it is compressed
+        return file.error("it is not a TensorFlow checkpoint, or is one that has lost its end")
+    least = file.size + 1
+    with contextlib.suppress(CheckpointError):
+        size, start = read_varint(head, 2)
+        least = max(least, start + size + _FOOTER)
+        _check_metadata_size(size)
+        least = max(least, promised(file.read(start, size)) + _FOOTER)
+    return file.too_short(least)
+
+
+def _check_metadata_size(size: int) -> None:
+    if size > MAX_METADATA:
+        raise CheckpointError(f"its metadata exceeds the limit of {MAX_METADATA:,} bytes")
+
+
+class _BlockWriter:
+    """Writes one block straight to the file, so that a value need not fit in memory."""
+
+    def __init__(self, out: BinaryIO, restart_interval: int) -> None:
+        self._out, self._interval = out, restart_interval
+        self._offset = out.tell()
+        self._restarts = [0]
+        self._crc = self._count = self.size = 0
+        self.key = b""
+
+    def add(self, key: bytes, size: int, value: Iterable[Any]) -> None:
+        shared = 0
+        if self._count % self._interval:
+            shared = len(os.path.commonprefix([self.key, key]))  # noqa: RUF071 (keys, not paths)
+        elif self._count:
+            self._restarts.append(self.size)
+        self._write(varint(shared) + varint(len(key) - shared) + varint(size) + key[shared:])
+        end = self.size + size
+        for part in value:
+            self._write(part)
+        if self.size != end:
+            raise RuntimeError("an array changed while it was being saved")
+        self._count, self.key = self._count + 1, key
+
+    def finish(self) -> bytes:
+        """Write the block's end, and return its handle."""
+        count = len(self._restarts)
+        self._write(struct.pack(f"<{count + 1}I", *self._restarts, count))
+        self._out.write(_TRAILER.pack(0, mask(crc32c(b"\0", self._crc))))
+        return varint(self._offset) + varint(self.size)
+
+    def _write(self, data: Any) -> None:
+        self._crc = crc32c(data, self._crc)
+        self.size += self._out.write(data)
+
+
+def write_table(out: BinaryIO, items: Iterable[tuple[bytes, int, Iterable[Any]]]) -> None:
+    """Write (key, value size, the value's parts) for ascending keys."""
+    handles = []
+    block = _BlockWriter(out, _RESTART_INTERVAL)
+    for key, size, value in items:
+        # A large value sits alone, so that reading its neighbours does not mean hashing it.
+        if block.size >= _BLOCK or (block.size and size >= 2 * _BLOCK):
+            handles.append((block.key, block.finish()))
+            block = _BlockWriter(out, _RESTART_INTERVAL)
+        block.add(key, size, value)
+    handles.append((block.key, block.finish()))
+    metaindex = _BlockWriter(out, 1).finish()
+    index = _BlockWriter(out, 1)
+    for key, handle in handles:
+        index.add(key, len(handle), [handle])
+    out.write((metaindex + index.finish()).ljust(_FOOTER - len(MAGIC), b"\0") + MAGIC)

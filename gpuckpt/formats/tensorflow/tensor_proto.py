@@ -1,0 +1,186 @@
+"""The values of a serialised TensorProto, found and decoded without copying it through protobuf.
+
+They lie either in `tensor_content`, as raw items, or in the repeated field of their dtype. That
+field is usually one packed run: raw for floats and complex numbers, varints for the integers,
+bool, float16 and bfloat16. It may also be several runs, or a record for each value.
+"""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...catalog import Decoder, Extent, Piece
+from ...catalog.sources import Source
+from ...catalog.stream import STEP, Stream, as_items, raw_items
+from ...core.dtypes import DType, HostArray
+from ...core.errors import CheckpointError
+from ...core.geometry import Box, volume
+from . import wire
+from .strings import joined_strings
+
+CONTENT = 4
+_WINDOW = 1 << 16
+# The wire type of one unpacked value, by field. The fields that are not named hold varints.
+_KINDS = {5: wire.FIXED32, 9: wire.FIXED32, 6: wire.FIXED64, 12: wire.FIXED64, 18: wire.SIZED}
+
+
+def is_varint(dtype: DType) -> bool:
+    return dtype.field not in _KINDS and not dtype.numpy.hasobject
+
+
+def locate_values(
+    extent: Extent,
+    data: wire.Bytes,
+    start: int,
+    stop: int,
+    dtype: DType,
+    box: Box,
+    fills: bool = False,
+) -> Piece:
+    """Describe the values of the TensorProto at `data[start:stop]`, where `data` is the extent.
+
+    With `fills`, the typed field follows the rule for graphs: its last value repeats to the end
+    of the tensor, spare values are dropped, and no values mean zeros.
+    """
+    decoder: Decoder = _records
+    for number, kind, first, last in wire.fields(data, start, stop):
+        if number == CONTENT and kind == wire.SIZED and first < last:
+            return Piece(box, extent, first, last - first, _content_decoder(dtype))
+        if number == dtype.field:
+            if kind == wire.SIZED and last == stop and not dtype.numpy.hasobject:
+                start, decoder = first, _varints if is_varint(dtype) else raw_items
+            break
+    size = stop - start
+    as_it_lies = decoder is raw_items and not dtype.bits
+    if as_it_lies and (not fills or size == volume(box) * dtype.numpy.itemsize):
+        return Piece(box, extent, start, size)
+    return Piece(box, extent, start, size, partial(_filled, decoder) if fills else decoder, fills)
+
+
+def _content_decoder(dtype: DType) -> Decoder | None:
+    if dtype.numpy.hasobject:
+        return partial(joined_strings, bundle=False)
+    return _bools if dtype.name == "bool" else raw_items if dtype.bits else None
+
+
+def _bools(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    for batch in raw_items(stream, dtype, count):
+        if batch.view(np.uint8).max() > 1:
+            raise CheckpointError("damaged data: a bool is neither 0 nor 1")
+        yield batch
+
+
+def _filled(decoder: Decoder, stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    last = np.array([b""], object) if dtype.numpy.hasobject else np.zeros(1, dtype.numpy)
+    for batch in decoder(stream, dtype, count):
+        if len(batch := batch[:count]):
+            count, last = count - len(batch), batch[-1:]
+            yield batch
+    repeated = np.repeat(last, min(count, STEP))
+    for done in range(0, count, STEP):
+        yield repeated[: count - done]
+
+
+def _varints(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    while stream.left:
+        values, used = _decode_varints(stream.peek(STEP), dtype)
+        stream.take(used)
+        yield values
+
+
+def _decode_varints(data: bytes, dtype: DType) -> tuple[HostArray, int]:
+    if dtype.name == "bool":
+        words, used = wire.decode_varints(data, 8)
+        return words != 0, used
+    words, used = wire.decode_varints(data, dtype.numpy.itemsize)
+    return as_items(words, dtype), used
+
+
+def _record(stream: Stream, dtype: DType) -> Iterator[bytes]:
+    """Take one record, and yield its bytes if it holds values. Long numeric runs come in parts."""
+    whole = dtype.numpy.hasobject
+    number, kind, used, size = wire.read_header(stream.peek(2 * wire.MAX_VARINT))
+    unpacked = wire.SIZED if whole else _KINDS.get(dtype.field, wire.VARINT)
+    wanted = number == dtype.field and kind in (wire.SIZED, unpacked)
+    if number == CONTENT and size:
+        raise CheckpointError("it has values both in a typed field and in tensor_content")
+    if wanted and (whole or size <= STEP):
+        yield stream.take(used + size)[used:]
+        return
+    stream.take(used)
+    for done in range(0, size, STEP):
+        part = stream.take(min(STEP, size - done))
+        if wanted:
+            yield part
+
+
+def _strings(stream: Stream, dtype: DType) -> list[bytes]:
+    """Take the strings that lie wholly within the next window, or else one record."""
+    data, tag, at, found = stream.peek(_WINDOW), dtype.field << 3 | wire.SIZED, 0, []
+    last, end = len(data) - wire.MAX_VARINT, len(data)
+    while at < last and data[at] == tag:
+        size, start = data[at + 1], at + 2
+        if size >= 0x80:
+            size, start = wire.read_varint(data, at + 1)
+        if (stop := start + size) > end:
+            break
+        found.append(data[start:stop])
+        at = stop
+    stream.take(at)
+    return found or list(_record(stream, dtype))
+
+
+def _records(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
+    """Decode a whole message, however its values are laid out."""
+    pending = bytearray()
+    while stream.left:
+        if dtype.numpy.hasobject:
+            yield np.fromiter(_strings(stream, dtype), object)
+            continue
+        for part in _record(stream, dtype):
+            pending += part
+            if len(pending) >= STEP:
+                yield _drain(pending, dtype)
+    if pending:
+        yield _drain(pending, dtype)
+    if pending:
+        raise CheckpointError("damaged data: its last value is cut short")
+
+
+def _drain(pending: bytearray, dtype: DType) -> HostArray:
+    """Remove and decode the complete values at the front of `pending`."""
+    if is_varint(dtype):
+        values, used = _decode_varints(bytes(pending), dtype)
+    else:
+        used = len(pending) - len(pending) % dtype.numpy.itemsize
+        values = as_items(np.frombuffer(pending[:used], np.uint8), dtype)
+    del pending[:used]
+    return values
+
+
+def typed_field(source: Source, box: Box) -> tuple[int, Iterator[Any]]:
+    """Encode a box as the typed field of a TensorProto. Returns its size, and its parts."""
+    dtype = source.dtype
+    if is_varint(dtype) or dtype.numpy.hasobject:
+        size = sum(len(part) for part in _encoded(source.quietly(), box))
+    else:
+        size = volume(box) * dtype.numpy.itemsize
+    head = wire.sized_header(dtype.field, size) if size and not dtype.numpy.hasobject else b""
+    return len(head) + size, itertools.chain([head], _encoded(source, box))
+
+
+def _encoded(source: Source, box: Box) -> Iterator[Any]:
+    dtype = source.dtype
+    if dtype.numpy.hasobject:
+        for block in source.blocks(box):
+            yield from (wire.sized_header(dtype.field, len(string)) + string for string in block)
+    elif is_varint(dtype):
+        word = f"{'i' if dtype.numpy.kind == 'i' else 'u'}{dtype.numpy.itemsize}"
+        # Encoding takes up to a hundred bytes a value, so it works on short blocks.
+        for block in source.blocks(box, dtype.numpy.itemsize << 17):
+            yield wire.encode_varints(block.astype(np.int8) if dtype.bits else block.view(word))
+    else:
+        yield from (block.view(np.uint8) for block in source.blocks(box))

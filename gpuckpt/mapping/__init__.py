@@ -1,0 +1,1 @@
+"""Decides, by rules, which stored tensor goes where, and finds every problem beforehand."""

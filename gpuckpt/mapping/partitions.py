@@ -1,0 +1,78 @@
+"""The order of the rows in a table that TensorFlow has cut into partitions.
+
+A checkpoint stores the partitions end to end, and does not say which ids they hold:
+
+    "div"   0 1 2 | 3 4 5 | 6 7      the stored order is that of the ids
+    "mod"   0 3 6 | 1 4 7 | 2 5      the default of TF1's embedding_lookup
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from ..catalog import Catalog, Entry
+from ..core import geometry
+from ..core.errors import CheckpointError, MismatchError, listed
+
+Cuts: TypeAlias = tuple[tuple[int, int], ...]  # the stored rows of each partition
+
+
+def row_cuts(entry: Entry) -> Cuts:
+    return tuple(sorted({box[0] for box in entry.boxes if box}))
+
+
+def even_cuts(rows: int, count: int) -> Cuts:
+    """Return the cuts of TensorFlow's partitioners, which `save` makes too."""
+    return tuple(box[0] for box in geometry.grid((rows,), (count,)))
+
+
+def mod_cuts(entry: Entry) -> Cuts:
+    """Return the partitions of a "mod" table, or none if there is only one."""
+    cuts = row_cuts(entry)
+    if not cuts[1:]:
+        return ()
+    if cuts != even_cuts(entry.shape[0], len(cuts)):
+        sizes = [stop - start for start, stop in cuts]
+        raise MismatchError(
+            f"partition_strategy='mod' cannot have dealt {entry.shape[0]:,} rows out as {sizes}"
+        )
+    return cuts
+
+
+def dealt_out(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[tuple[int, int], slice]]:
+    """For the ids `start` to `stop`, yield stored rows and which of those ids they hold."""
+    count = len(cuts)
+    for first in range(start, min(stop, start + count)):
+        within, partition = divmod(first, count)
+        row = cuts[partition][0] + within
+        yield (row, row + len(range(first, stop, count))), slice(first - start, None, count)
+
+
+def check_order(catalog: Catalog, entries: Iterable[Entry]) -> list[CheckpointError]:
+    """Object to each of `entries` whose rows the graph beside the checkpoint looks up by "mod"."""
+    if catalog.format not in ("tf", "tf-v1"):
+        return []
+    tables = {entry.name: count for entry in entries if (count := len(row_cuts(entry))) > 1}
+    if not tables:
+        return []
+    # Few restores get this far, so the others need not import the graph's schema.
+    from ..formats.tensorflow.lookups import partition_strategies
+    from ..formats.tensorflow.meta_graph import graph_path, read_graphs
+
+    try:
+        path = graph_path(catalog.store, catalog.path)
+        strategies = partition_strategies(read_graphs(catalog.store, path)) if path else {}
+    except CheckpointError as error:
+        error.cause += (
+            f"; the graph must show the order of the rows of {listed(tables)}, unless rules give "
+            "their partition_strategy"
+        )
+        return [error.detached()]
+    return [
+        MismatchError(
+            f"{path} looks its {count} partitions up by 'mod', so its rows are not stored in the "
+            "order of their ids; give its rule partition_strategy='mod'",
+            tensor=name,
+        )
+        for name, count in tables.items()
+        if strategies.get(name) == "mod"
+    ]

@@ -1,0 +1,219 @@
+"""Rules that say where each tensor of a checkpoint goes, as objects or in a TOML file."""
+
+import dataclasses
+import numbers
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+from ..core import regions
+from ..core.errors import CheckpointError, suggest
+from .filters import compile_pattern
+from .vocabulary import Vocabulary
+
+# References to groups that `re` would copy as text: other languages' $1, ${1} and $<name>, sed's
+# \0, and the control character that Python makes of "\1" without an r before it.
+_FOREIGN_GROUP = re.compile(r"\$(?:[0-9]+|\{\w+\}|<\w+>)|\\0(?![0-7])|[\x01-\x07]")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Sends the tensors whose whole name matches `source` to `target`, which may use its groups.
+
+    >>> Rule(r"(.*)/kernel", r"\\1.weight", permute=(1, 0))
+
+    The steps are `partition_strategy`, `region` of the source, `permute`, `reshape`, then one of
+    `into`, `resize` and `vocab`. Elements that `resize` or `vocab` leave uncovered keep their
+    values, or take `fill`. If `source` is None, `target` is a pattern for destinations that are
+    meant to have no source, in whole or in part.
+    """
+
+    source: str | None
+    target: str | None = None
+    _: KW_ONLY
+    drop: bool = False
+    partition_strategy: str | None = None  # "mod" or "div", as in TensorFlow's embedding_lookup
+    region: regions.Region = None
+    permute: Sequence[int] | None = None
+    reshape: Sequence[int] | bool | None = None  # True takes the destination's shape
+    into: regions.Region = None
+    resize: bool = False
+    vocab: Any = None
+    fill: complex | None = None
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        given = [name for name in _KEYS[1:] if _is_set(getattr(self, name))]
+        if self.source is None and (self.target is None or set(given) - {"target", "fill"}):
+            raise ValueError("a rule without a source takes a target, and at most a fill")
+        if self.drop and len(given) > 1:
+            raise ValueError("a rule that drops takes nothing but a source")
+        if len(placements := {"into", "resize", "vocab"}.intersection(given)) > 1:
+            raise ValueError(f"{' and '.join(sorted(placements))} exclude each other")
+        if self.partition_strategy not in (None, "mod", "div"):
+            raise ValueError(
+                f"partition_strategy is 'mod' or 'div', not {self.partition_strategy!r}"
+            )
+        self._check_names()
+        for region in (self.region, self.into):
+            regions.parse(region)
+        if self.vocab is not None:
+            object.__setattr__(self, "vocab", Vocabulary.of(self.vocab))
+
+    def _check_names(self) -> None:
+        pattern = self.pattern
+        if self.source is None or self.target is None:
+            return
+        if foreign := _FOREIGN_GROUP.search(self.target):
+            raise ValueError(
+                f"in the target {self.target!r}, {foreign[0]!r} would be copied as it is; write a "
+                r"group as \1 or \g<name>, in a raw string, and a dollar sign as \044"
+            )
+        try:
+            pattern.sub(self.target, "")
+        except (re.error, IndexError) as error:
+            raise ValueError(f"{self} has a target that is not valid: {error}") from None
+
+    def _check_types(self) -> None:
+        kinds: dict[str, Any] = {"source": str | None, "target": str | None, "drop": bool}
+        kinds |= {"resize": bool, "fill": numbers.Number | None}
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
+        for name in ("permute", "reshape"):
+            value = getattr(self, name)
+            if value is None or (name == "reshape" and isinstance(value, bool)):
+                continue
+            try:
+                object.__setattr__(self, name, tuple(map(operator.index, value)))
+            except TypeError:
+                raise TypeError(f"{name} is a list of integers, not {value!r}") from None
+
+    @property
+    def pattern(self) -> re.Pattern[str]:
+        return compile_pattern((self.target or "") if self.source is None else self.source)
+
+    def __str__(self) -> str:
+        return f"the rule for '{self.target if self.source is None else self.source}'"
+
+
+Rules: TypeAlias = Iterable[Rule] | Rule | str | os.PathLike[str] | None
+
+_KEYS = [field.name for field in dataclasses.fields(Rule)]
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False
+
+
+def as_rules(rules: Rules) -> list[Rule]:
+    """Check a `rules=` argument, reading it if it is a path."""
+    if isinstance(rules, str | os.PathLike):
+        path = os.path.expanduser(rules)
+        try:
+            return _read(path)
+        except RecursionError:
+            raise CheckpointError("its values are nested too deeply to be rules", path) from None
+    listed = [rules] if isinstance(rules, Rule) else list(rules or ())
+    if not all(isinstance(rule, Rule) for rule in listed):
+        raise TypeError("rules is a list of gpuckpt.Rule, or the path of a TOML file")
+    return listed
+
+
+def _read(path: str) -> list[Rule]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            document = tomllib.loads(file.read())
+    except OSError as error:
+        raise CheckpointError(f"cannot read the rules: {error.strerror}", path) from None
+    except UnicodeDecodeError:
+        raise CheckpointError("a rules file must be saved as UTF-8", path) from None
+    except ValueError as error:  # also for an integer of thousands of digits
+        hint = "; put patterns in 'single quotes'" if "\\" in str(error) else ""
+        raise CheckpointError(f"it is not valid TOML: {error}{hint}", path) from None
+    tables = document.pop("rule", [])
+    if document or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        found = next(iter(document), "rule")
+        raise CheckpointError(f"'{found}' is not understood; each rule starts with [[rule]]", path)
+    rules = []
+    for number, table in enumerate(tables, 1):
+        try:
+            rules.append(_from_table(table, os.path.dirname(path)))
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"rule {number}: {error}", path) from None
+    return rules
+
+
+def _from_table(table: dict[str, Any], folder: str) -> Rule:
+    for key in table:
+        if key not in _KEYS:
+            raise ValueError(f"there is no key '{key}'{suggest(key, _KEYS)}")
+    rule = Rule(table.pop("source", None), **table)
+    if rule.vocab is None:
+        return rule
+    files = {key: getattr(rule.vocab, key) for key in ("old", "new")}
+    beside = {
+        key: os.path.join(folder, os.path.expanduser(name))
+        for key, name in files.items()
+        if isinstance(name, str)
+    }
+    return dataclasses.replace(rule, vocab=dataclasses.replace(rule.vocab, **beside))
+
+
+class Matcher:
+    """Finds each name's rules, and remembers which rules have been of use."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._by_source = [(r.pattern.fullmatch, r) for r in rules if r.source is not None]
+        self._by_target = [(r.pattern.fullmatch, r) for r in rules if r.source is None]
+        self._idle = dict.fromkeys(rules)
+
+    def for_source(self, name: str) -> list[tuple[Rule, str]]:
+        """Return the rules that apply to a stored tensor, each with the name of its target."""
+        found: list[tuple[Rule, str]] = []
+        for fullmatch, rule in self._by_source:
+            if (not found or rule.region is not None) and (match := fullmatch(name)):
+                self._idle.pop(rule, None)
+                found.append((rule, name if rule.target is None else match.expand(rule.target)))
+                if rule.region is None:
+                    break
+        return found or [(SAME_NAME, name)]
+
+    def drops_rest(self, name: str) -> bool:
+        """Say whether a rule drops what the regions of earlier ones leave of a stored tensor."""
+        for fullmatch, rule in self._by_source:
+            if rule.drop and fullmatch(name):
+                self._idle.pop(rule, None)
+                return True
+        return False
+
+    def for_target(self, name: str) -> Rule | None:
+        """Return the rule that lets a destination go without a source."""
+        rule = next((rule for fullmatch, rule in self._by_target if fullmatch(name)), None)
+        if rule:
+            self._idle.pop(rule, None)
+        return rule
+
+    def idle(self, names: Sequence[str], near: Callable[[str], str]) -> list[CheckpointError]:
+        """Return an error for each rule that has applied to nothing."""
+        errors = []
+        for rule in self._idle:
+            pattern, hint = rule.pattern, ""
+            if rule.source is None:
+                hint = " that lacks a source"
+            elif shadowed := next(filter(pattern.fullmatch, names), None):
+                hint = f" that is still free: '{shadowed}' is dropped or taken before it"
+            elif partly := next(filter(pattern.search, names), None):
+                hint = f"; it must match a whole name, and is only a part of '{partly}'"
+            else:
+                hint = near(rule.source)
+            errors.append(CheckpointError(f"{rule} matches nothing{hint}"))
+        return errors
+
+
+SAME_NAME = Rule(".*")  # for the names that no rule matches

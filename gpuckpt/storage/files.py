@@ -1,0 +1,218 @@
+"""The seam to storage: a file has a size and fills buffers from a position."""
+
+import contextlib
+import errno
+import io
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import CheckpointError
+
+MAX_BUFFERS = 1024  # for one read; this is IOV_MAX
+_PAGE = 1024
+
+LFS_POINTER = b"version https://git-lfs"
+_IMPOSTORS = (
+    ((LFS_POINTER,), "a Git LFS pointer; fetch the real file with `git lfs pull`"),
+    ((b"<!doctype", b"<html", b"<?xml"), "a web page; download it again from the raw link"),
+    ((b"pk\x03\x04",), "a zip archive (torch.save and .keras files are not supported); unpack it"),
+    ((b"node {",), "a graph in text form, which gpuckpt does not read"),
+    ((b"\x1f\x8b\x08", b"\xfd7zxz", b"bzh9", b"\x28\xb5\x2f\xfd"), "compressed; unpack it first"),
+    ((b"\x89hdf",), "an HDF5 file, which gpuckpt does not read"),
+    ((b"\x80\x02\x8a\x0a",), "a torch.save file, which gpuckpt does not read"),
+    ((b"\x80\x04\x95", b"\x80\x05\x95"), "a pickle, which gpuckpt does not read"),
+    ((b"\x93numpy",), "a .npy file; read it with numpy.load"),
+    ((b"gguf",), "a GGUF file, which gpuckpt does not read"),
+)
+
+
+class _Descriptor(io.FileIO):
+    """Closes with its last reference, so that no read in flight can land on a reused number."""
+
+    # In a finaliser written in Python, Ctrl-C would be swallowed and the file left open.
+    __del__ = io.FileIO.close
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class File:
+    """A file as it was when the checkpoint was opened. Any thread may read it.
+
+    A file that is missing or unusable has size 0 and a `fault`, which is raised only when
+    something needs its bytes.
+    """
+
+    request_bytes = 0  # if every read waits for a reply, the size that is worth asking for
+
+    def __init__(self, path: str, keep_open: bool = False) -> None:
+        self.path = path
+        self.size = 0
+        self.fault: str | None = None
+        self._keep_open = keep_open
+        self._descriptor: _Descriptor | None = None
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            self.fault = "the file is missing; copy or download all of the checkpoint's files"
+        except OSError as error:
+            self.fault = f"cannot read it: {error.strerror}"
+        else:
+            self._identity = _identity(status)
+            if stat.S_ISREG(status.st_mode):
+                self.size = status.st_size
+            else:
+                self.fault = "it is not a regular file"
+
+    @property
+    def remote(self) -> bool:
+        return self.request_bytes > 0
+
+    def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
+        """Fill contiguous `buffers`, `size` bytes in all, with the bytes at `offset`."""
+        try:
+            descriptor = self._descriptor or self._open()
+            while (count := os.preadv(descriptor.fileno(), buffers, offset)) < size:
+                if not count:
+                    raise self.changed()
+                offset, size, buffers = offset + count, size - count, _after(buffers, count)
+        except OSError as error:
+            raise CheckpointError(f"cannot read it: {error.strerror}", self.path) from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset <= offset + size <= self.size or self.fault:
+            raise self.too_short(offset + size)
+        buffer = bytearray(size)
+        self.read_into(offset, [buffer], size)
+        return bytes(buffer)
+
+    def hole_after(self, offset: int) -> tuple[int, int] | None:
+        """Return the first range from `offset` on for which the file system stores nothing."""
+        if offset >= self.size or self.remote:
+            return None
+        start = self.size
+        try:
+            descriptor = self._descriptor or self._open()
+            start = os.lseek(descriptor.fileno(), offset, os.SEEK_HOLE)
+            if start >= self.size:
+                return None
+            return start, os.lseek(descriptor.fileno(), start, os.SEEK_DATA)
+        except OSError as error:
+            # ENXIO says that no data follows. Some file systems know nothing of holes.
+            return (start, self.size) if error.errno == errno.ENXIO and start < self.size else None
+
+    def uncache(self, offset: int) -> None:
+        """Ask the kernel to drop its clean pages of the file from `offset` on."""
+        with contextlib.suppress(AttributeError, OSError):  # macOS has no such call
+            descriptor = self._descriptor or self._open()
+            os.posix_fadvise(descriptor.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+
+    def check_unchanged(self) -> None:
+        """Raise if the bytes read so far may come from two versions of the file."""
+        descriptor = self._descriptor
+        try:
+            status = os.stat(descriptor.fileno() if descriptor else self.path)
+        except OSError:
+            raise self.changed() from None
+        if _identity(status) != self._identity:
+            raise self.changed()
+
+    def check_reads(self, files: Sequence["File"]) -> None:
+        """Do the same for what was read from several files of this one's store."""
+        for file in files:
+            file.check_unchanged()
+
+    def too_short(self, needed: int) -> CheckpointError:
+        return self.error(
+            f"the file is truncated: expected at least {needed:,} bytes, found {self.size:,}; "
+            "copy or download it again, with the rest of the same save"
+        )
+
+    def error(self, symptom: str) -> CheckpointError:
+        """Return an error that gives the real cause if the file shows it, else `symptom`."""
+        return CheckpointError(self.fault or self._impostor() or symptom, self.path)
+
+    def close(self) -> None:
+        self._keep_open, self._descriptor = False, None
+
+    def _impostor(self) -> str | None:
+        head = self.read(0, min(self.size, 512))
+        if head[257:262] == b"ustar":
+            return "this is not checkpoint data but a tar archive; unpack it first"
+        if head.startswith(b"PK") and self.path.endswith(".distcp"):
+            return None  # DCP's data files are runs of zip archives
+        start = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+        for marks, kind in _IMPOSTORS:
+            if start.startswith(marks):
+                return f"this is not checkpoint data but {kind}"
+        return None
+
+    def _open(self) -> _Descriptor:
+        descriptor = _Descriptor(self.path)
+        if _identity(os.fstat(descriptor.fileno())) != self._identity:
+            raise self.changed()
+        if self._keep_open:
+            self._descriptor = descriptor
+        return descriptor
+
+    def changed(self) -> CheckpointError:
+        cause = "the file changed after the checkpoint was opened; open it again once it is written"
+        return CheckpointError(cause, self.path)
+
+
+class MemoryFile(File):
+    """Bytes that are already in memory, so that they take the same way as a file's."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path, self.size, self.fault, self._data = path, len(data), None, data
+
+    def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
+        scatter(self._data, offset, buffers)
+
+    def check_unchanged(self) -> None:
+        pass
+
+
+def flat_views(buffers: Sequence[Any]) -> list[Any]:
+    return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+
+
+def scatter(data: bytes, offset: int, buffers: Sequence[Any]) -> None:
+    """Fill buffers in turn from bytes in memory."""
+    for flat in flat_views(buffers):
+        flat[:] = np.frombuffer(data, np.uint8, flat.size, offset)
+        offset += flat.size
+
+
+def _after(buffers: Sequence[Any], count: int) -> list[Any]:
+    """Return what is left of `buffers` when their first `count` bytes are filled."""
+    rest = []
+    for flat in flat_views(buffers):
+        if count < flat.size:
+            rest.append(flat[count:])
+        count = max(0, count - flat.size)
+    return rest
+
+
+class FileView:
+    """A range of a file that slices like `bytes`, and reads only near what is looked at."""
+
+    def __init__(self, file: File, offset: int, size: int, page: int = _PAGE) -> None:
+        self._file, self._offset, self._size, self._page = file, offset, size, page
+        self._cached = (0, b"")
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop = part.start, part.stop if part.stop < self._size else self._size
+        base, data = self._cached
+        if start < stop and (start < base or stop > base + len(data)):
+            size = min(max(stop - start, self._page), self._size - start)
+            base, data = self._cached = start, self._file.read(self._offset + start, size)
+        return data[start - base : stop - base] if start < stop else b""

@@ -1,0 +1,69 @@
+"""The seam to a file system. This one is the local disk; `remote` has the others."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from ..core.errors import NotFoundError
+from .files import File
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_KEPT_OPEN = 32
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+
+
+class Store:
+    can_list = True  # if not, `names_in` finds only the usual names
+    caveat = ""  # ends a message that says that something is not there
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        """Say what is at a path. A broken link counts as a file, so that it is reported."""
+        return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(folder or "."))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise NotFoundError(f"cannot list the folder: {error.strerror}", folder) from None
+
+    def glob(self, pattern: str) -> list[str]:
+        folder, name = os.path.split(pattern)
+        return glob.glob(os.path.join(glob.escape(folder), name)) or glob.glob(pattern)
+
+    def file(self, path: str) -> File:
+        """Return a file for a passing look, which holds no descriptor."""
+        return File(path)
+
+    def files(self, paths: Sequence[str]) -> list[File]:
+        """Return a checkpoint's files. Only the first few stay open, as there may be thousands."""
+        return [File(path, keep_open=index < _KEPT_OPEN) for index, path in enumerate(paths)]
+
+    def refuses(self, path: str) -> bool:
+        """Say whether a path only seems absent, because the store would not tell."""
+        return False
+
+    def spelled(self, path: str) -> str:
+        """Return what opens a path afresh, with any secrets that the store has kept out of it."""
+        return path
+
+    def map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        """Call a function that makes a few small reads on each item, together if reads are slow."""
+        return [function(item) for item in items]
+
+
+LOCAL = Store()
+
+
+def store_of(path: str, options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
+    """Return the store of a path or a URL, and the path as that store and messages know it."""
+    if not _URL.match(path):
+        return LOCAL, path
+    from .remote import connect
+
+    return connect(path, options or {})

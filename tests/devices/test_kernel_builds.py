@@ -1,0 +1,66 @@
+"""What the compilers say about the kernel."""
+
+import os
+import re
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from gpuckpt.devices import copy_table
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_nvrtc(arch):
+    from cupy_backends.cuda.libs import nvrtc
+
+    from gpuckpt.devices.cuda import OPTIONS, SOURCE
+
+    program = nvrtc.createProgram(SOURCE, "scatter.cu", [], [])
+    added_by_cupy = ["-ftz=true", "--device-as-default-execution-space"]
+    nvrtc.compileProgram(program, [*OPTIONS, *added_by_cupy, f"-arch={arch}", "--ptxas-options=-v"])
+    log, ptx = nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
+    assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+    assert "warning" not in log.lower()
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert not re.findall(r"\.ftz|(?:div|rem)\.[su]64", ptx)
+    assert "ld.global.v4.u32" in ptx
+    assert "st.global.v4.u32" in ptx
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(fake):
+    ask = ["g++", "-print-file-name=libasan.so"], ["g++", "-print-file-name=libstdc++.so"]
+    preload = " ".join(subprocess.check_output(command, text=True).strip() for command in ask)
+    tests = ["tests/backends/test_kernel.py", "tests/test_checkpoint.py", "-k", "not 4_gib"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", "--sanitize", *tests],
+        env=os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("view", "source", "operation", "tiled", "rank"),
+    [
+        (lambda a: a, "f4", 16, False, 1),
+        (lambda a: a[:, 16:32], "f4", 16, False, 2),
+        (lambda a: a[:, 2:18], "f4", 8, False, 2),
+        (lambda a: a[:, 1:17], "f4", 4, False, 2),
+        (lambda a: a[:, 5], "f4", 4, False, 1),
+        (lambda a: a.T, "f4", 4, True, 2),
+        (lambda a: a, "f2", 32 + 2 + 16, False, 1),
+        (lambda a: a.T, "f2", 32 + 2, True, 2),
+    ],
+)
+def test_the_widest_access_is_chosen(view, source, operation, tiled, rank):
+    import cupy
+
+    target = view(cupy.empty((64, 64), np.float32))
+    layout = copy_table.transfer(4096, np.dtype(source), None, target)[-1]
+    assert struct.unpack_from("<III", layout.record) == (operation, tiled, rank)
