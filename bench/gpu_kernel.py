@@ -55,10 +55,13 @@ def _rate(function: Callable[[], object], moved: int) -> float:
 def _launcher(source: Any, target: Any) -> Callable[[], None]:
     """Return what queues one copy by the kernel on the current stream. No public call does."""
     from gpuckpt import devices
-    from gpuckpt.devices import copy_table
+    from gpuckpt.devices.cuda import copy_table
+    from gpuckpt.devices.patterns import Axis, pattern_of
 
-    backend, stream = devices.choose("cuda"), cupy.cuda.get_current_stream()
-    transfer = copy_table.transfer(source.data.ptr, source.dtype, None, target)
-    (table,) = copy_table.tables([transfer], 4096)
-    records = cupy.asarray(np.frombuffer(table.data, np.uint8))
-    return lambda: backend.launch(records.data.ptr, table, stream)
+    axes = tuple(map(Axis, source.shape, source.strides, target.strides))
+    pattern = pattern_of(axes, source.dtype, target.dtype)
+    (table,) = copy_table.tables([(pattern, source.data.ptr, target.data.ptr, 0, 0)], 0, 0, 4096)
+    records, overflow = cupy.asarray(np.frombuffer(table.data, np.uint8)), cupy.empty(1, np.int64)
+    built = devices.choose("cuda").kernels.building(copy_table.casts_of([pattern]))
+    stream = cupy.cuda.get_current_stream()
+    return lambda: built.launch(records.data.ptr, table, overflow.data.ptr, stream)

@@ -109,5 +109,7 @@ def _tuned(chunk_bytes: int, workers: int) -> Iterator[None]:
 
     from gpuckpt import devices
 
-    with mock.patch.multiple(devices.choose("cuda"), chunk_bytes=chunk_bytes, workers=workers):
+    device = devices.choose("cuda")
+    limits = device.limits._replace(chunk=chunk_bytes, workers=workers)
+    with mock.patch.object(device, "limits", limits):
         yield

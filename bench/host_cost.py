@@ -75,8 +75,8 @@ def main() -> None:
         fake_cuda.install(runtime)
         import cupy
 
-        backend = devices.choose("cuda")
-        backend.workers = 1
+        device = devices.choose("cuda")
+        device.limits = device.limits._replace(workers=1)
         print(f"{machine()}; {_DUE * 1e6:.0f} µs a chunk would be the limit at 48 GB/s; best of 5")
         counted = {"malloc": "Allocations", "memcpyAsync": "Copies", "launchKernel": "Launches"}
         print_header("Checkpoint", "Tensors", "MiB", "µs per 8 MiB", *counted.values())
@@ -90,7 +90,7 @@ def main() -> None:
             load()
             counts = [runtime.calls[name] for name in counted]
             seconds = min(_holding_the_gil(load) for _ in range(5))
-            each = f"{seconds * 1e6 * backend.chunk_bytes / workload.nbytes:,.0f}"
+            each = f"{seconds * 1e6 * device.limits.chunk / workload.nbytes:,.0f}"
             print_row(title, len(workload.shapes), workload.nbytes >> 20, each, *counts)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuckpt
-from gpuckpt.devices.base import CORES
+from gpuckpt.core.limits import CORES
 
 Contenders = Mapping[str, Callable[[], Any]]
 
@@ -87,9 +87,10 @@ def digest(result: Any) -> Any:
     if not hasattr(result, "shape"):
         return result
     if hasattr(result, "is_cuda"):
-        from gpuckpt.torch.tensors import view
+        import torch
 
-        result = view(result.cpu())
+        data = result.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return tuple(result.shape), str(result.dtype).removeprefix("torch."), zlib.crc32(data)
     array = np.asarray(result.get() if hasattr(result, "get") else result, order="C")
     flat = array.reshape(-1)
     data = b"\0".join(flat.tolist()) if array.dtype.hasobject else flat.view(np.uint8)

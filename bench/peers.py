@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuckpt.devices.base import CORES
+from gpuckpt.core.limits import CORES
 from gpuckpt.devices.host import HOST
 
 from .workloads import Shapes, Workload
@@ -28,7 +28,7 @@ def read_floor(path: Path, threads: int = CORES, step: int = 8 << 20) -> list[An
     The memory is aligned to huge pages as gpuckpt's is. That of `np.empty` takes twice as long.
     """
     specs = {file: ((file.stat().st_size,), np.dtype(np.uint8)) for file in files_of(path)}
-    files = dict(zip(specs, HOST.allocate(list(specs.values()))))
+    files = dict(zip(specs, HOST.empty(list(specs.values()))[0]))
     runs = [(file, at) for file, data in files.items() for at in range(0, data.size, step)]
 
     def read(run: tuple[Path, int]) -> None:

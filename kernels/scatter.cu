@@ -1,12 +1,13 @@
 // One launch makes many strided copies, each with an optional cast and any order of axes.
 //
-// gpuckpt/backends/copy_table.py builds the table: `count` Copy records, then the Layouts that
+// gpuckpt/devices/cuda/copy_table.py builds the table: `count` Copy records, then the Layouts that
 // they point to. It guarantees what this file assumes:
 //   - every address and stride is a multiple of the size of the unit that the operation moves;
 //   - one copy has fewer than 2^31 units, so indices are 32-bit, while byte offsets are 64-bit;
 //   - no byte is written twice, and no source overlaps a target.
 //
-// There are no includes, so that NVRTC needs no headers and g++ can build the same text.
+// There are no includes, so that NVRTC needs no headers and g++ can build the same text. Each
+// build defines SCATTER, the kernel's name, and CASTS, a bit for each cast that it is to have.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -22,6 +23,7 @@ static_assert(TILE * TILE == THREADS * UNITS_PER_THREAD, "a block moves one tile
 struct Copy {
     u64 source, target;
     const i64* rows;  // if not null: the target's index for each index of the outermost axis
+    i64 tensor;       // names the copy if a value overflows
     u32 first_block;  // ascending; the copy owns the blocks up to the next one's first
     u32 layout;       // in bytes from the start of the table
 };
@@ -35,7 +37,7 @@ struct Axis {
     i64 source, target;  // strides in bytes
 };
 
-static_assert(sizeof(Copy) == 32 && sizeof(Layout) == 16 && sizeof(Axis) == 24, "table layout");
+static_assert(sizeof(Copy) == 40 && sizeof(Layout) == 16 && sizeof(Axis) == 24, "table layout");
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -100,7 +102,7 @@ struct Move {
     typedef Unit In;
     typedef Unit Out;
     static constexpr bool may_tile = sizeof(Unit) <= 8;
-    __device__ static Out apply(In unit) { return unit; }
+    __device__ static Out apply(In unit, bool&) { return unit; }
 };
 
 template <class From, class To, int N>
@@ -109,13 +111,18 @@ struct Cast {
     typedef Vector<typename To::Bits, N> Out;
     typedef typename WordOf<(From::sign > 31 || To::sign > 31)>::type Word;
     static constexpr bool may_tile = N == 1;
+    static constexpr bool may_overflow =
+        To::exponent < From::exponent || (To::exponent == From::exponent && To::mantissa < From::mantissa);
 
-    __device__ static Out apply(In in) {
+    __device__ static Out apply(In in, bool& overflow) {
         Out out;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            Word bits = in.item[i], sign = bits >> From::sign;
-            Word magnitude = convert_magnitude<From, To, Word>(bits ^ sign << From::sign);
+            Word bits = in.item[i], sign = bits >> From::sign, stored = bits ^ sign << From::sign;
+            Word magnitude = convert_magnitude<From, To, Word>(stored);
+            if constexpr (may_overflow) {
+                overflow |= magnitude == To::infinity && stored != From::infinity;
+            }
             out.item[i] = typename To::Bits(sign << To::sign | magnitude);
         }
         return out;
@@ -126,6 +133,8 @@ struct Cast {
 struct Work {
     u64 source[UNITS_PER_THREAD], target[UNITS_PER_THREAD];
     u64* tile;  // shared memory if the copy is tiled, else null
+    i64* overflow;
+    const Copy* copy;
 };
 
 // Neighbouring threads take neighbouring units.
@@ -216,8 +225,10 @@ __device__ inline void run(const Work& work) {
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
         if (work.source[i]) in[i] = at<In>(work.source[i]);
     }
+    bool overflow = false;
 #pragma unroll
-    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) out[i] = Op::apply(in[i]);
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) out[i] = Op::apply(in[i], overflow);
+    if (overflow) *work.overflow = work.copy->tensor;  // of several, any one will do
     if constexpr (Op::may_tile) {
         if (work.tile) transpose(out, (Out*)work.tile);
     }
@@ -227,16 +238,20 @@ __device__ inline void run(const Work& work) {
     }
 }
 
-template <class From, class To>
+enum { f16, bf16, f32, f64 };
+
+template <class From, class To, int PAIR>
 __device__ inline void cast(const Work& work, bool by_four) {
+    if (!(CASTS >> PAIR & 1)) return;
     if (by_four) run<Cast<From, To, 4>>(work);
     else run<Cast<From, To, 1>>(work);
 }
 
 // Operations 1, 2, 4, 8 and 16 move units of that many bytes. A cast is 32 + 4 * from + to, with
-// the types numbered as below, plus 16 if its unit is four items.
+// the types numbered as above, plus 16 if its unit is four items. If a cast makes a finite value
+// infinite, its copy's tensor is written to `overflow`.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-scatter(const Copy* table, u64 count) {
+SCATTER(const Copy* table, u64 count, i64* overflow) {
     __shared__ u64 tile[TILE * (TILE + 1)];
 
     u32 low = 0, high = u32(count);
@@ -250,29 +265,30 @@ scatter(const Copy* table, u64 count) {
     const Layout layout = *record;
 
     Work work;
+    work.overflow = overflow;
+    work.copy = table + low;
     work.tile = layout.tiled ? tile : nullptr;
     if (layout.tiled) place_tiled(work, copy, layout, (const Axis*)(record + 1));
     else place_linear(work, copy, layout, (const Axis*)(record + 1));
 
     const bool by_four = layout.operation >= 48;
-    enum { f16, bf16, f32, f64 };
     switch (by_four ? layout.operation - 16 : layout.operation) {
         case 1: return run<Move<u8>>(work);
         case 2: return run<Move<u16>>(work);
         case 4: return run<Move<u32>>(work);
         case 8: return run<Move<u64>>(work);
         case 16: return run<Move<Vector<u32, 4>>>(work);
-        case 32 + 4 * f16 + bf16: return cast<F16, BF16>(work, by_four);
-        case 32 + 4 * f16 + f32: return cast<F16, F32>(work, by_four);
-        case 32 + 4 * f16 + f64: return cast<F16, F64>(work, by_four);
-        case 32 + 4 * bf16 + f16: return cast<BF16, F16>(work, by_four);
-        case 32 + 4 * bf16 + f32: return cast<BF16, F32>(work, by_four);
-        case 32 + 4 * bf16 + f64: return cast<BF16, F64>(work, by_four);
-        case 32 + 4 * f32 + f16: return cast<F32, F16>(work, by_four);
-        case 32 + 4 * f32 + bf16: return cast<F32, BF16>(work, by_four);
-        case 32 + 4 * f32 + f64: return cast<F32, F64>(work, by_four);
-        case 32 + 4 * f64 + f16: return cast<F64, F16>(work, by_four);
-        case 32 + 4 * f64 + bf16: return cast<F64, BF16>(work, by_four);
-        case 32 + 4 * f64 + f32: return cast<F64, F32>(work, by_four);
+        case 32 + 4 * f16 + bf16: return cast<F16, BF16, 4 * f16 + bf16>(work, by_four);
+        case 32 + 4 * f16 + f32: return cast<F16, F32, 4 * f16 + f32>(work, by_four);
+        case 32 + 4 * f16 + f64: return cast<F16, F64, 4 * f16 + f64>(work, by_four);
+        case 32 + 4 * bf16 + f16: return cast<BF16, F16, 4 * bf16 + f16>(work, by_four);
+        case 32 + 4 * bf16 + f32: return cast<BF16, F32, 4 * bf16 + f32>(work, by_four);
+        case 32 + 4 * bf16 + f64: return cast<BF16, F64, 4 * bf16 + f64>(work, by_four);
+        case 32 + 4 * f32 + f16: return cast<F32, F16, 4 * f32 + f16>(work, by_four);
+        case 32 + 4 * f32 + bf16: return cast<F32, BF16, 4 * f32 + bf16>(work, by_four);
+        case 32 + 4 * f32 + f64: return cast<F32, F64, 4 * f32 + f64>(work, by_four);
+        case 32 + 4 * f64 + f16: return cast<F64, F16, 4 * f64 + f16>(work, by_four);
+        case 32 + 4 * f64 + bf16: return cast<F64, BF16, 4 * f64 + bf16>(work, by_four);
+        case 32 + 4 * f64 + f32: return cast<F64, F32, 4 * f64 + f32>(work, by_four);
     }
 }

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from gpuckpt.cli import main
-from gpuckpt.devices.host import HostBackend
 from tests import fake_cuda
 
 FAKE = pytest.StashKey[fake_cuda.Runtime | None]()
@@ -23,7 +22,6 @@ def pytest_configure(config):
     os.environ["GPUCKPT_DEVICE"] = "cpu"
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # A CUDA build of torch imports Triton on demand, which crashes once TensorFlow is loaded.
     sys.modules["triton"] = None
     config.stash[FAKE] = None
@@ -39,7 +37,7 @@ def pytest_configure(config):
 def _sound_runtime(pytestconfig):
     yield
     if runtime := pytestconfig.stash[FAKE]:
-        runtime.shuffle = runtime.skipped_wait = None
+        runtime.shuffle = runtime.skipped_wait = runtime.lent = None
         faults, runtime.faults = runtime.faults, []
         assert not faults
 
@@ -58,18 +56,22 @@ def device(request):
 
 
 @pytest.fixture
-def tiny_chunks(monkeypatch):
-    """Make small tensors take the paths of large ones: many chunks, slots and threads."""
-    from gpuckpt.devices.cuda import CudaBackend
+def limit(monkeypatch):
+    """Change tuning values on every device."""
+    from gpuckpt.devices.cuda import CudaDevice
+    from gpuckpt.devices.host import HostDevice
 
-    for backend in (HostBackend, CudaBackend):
-        monkeypatch.setattr(backend, "chunk_bytes", 256)
-        monkeypatch.setattr(backend, "workers", 3)
-    monkeypatch.setattr("gpuckpt.engine.execute._WORTH_A_THREAD", 1)
-    monkeypatch.setattr("gpuckpt.engine.shortcut._SMALL", 16)
-    monkeypatch.setattr("gpuckpt.engine.plan.JOIN_GAP", 24)
-    monkeypatch.setattr("gpuckpt.devices.cuda._DIRECT", 128)
-    monkeypatch.setattr("gpuckpt.devices.cuda._MOST_PENDING", 8)
+    def change(**values):
+        for kind in (HostDevice, CudaDevice):
+            monkeypatch.setattr(kind, "limits", kind.limits._replace(**values))
+
+    return change
+
+
+@pytest.fixture
+def tiny_chunks(limit):
+    """Make small tensors take the paths of large ones: many chunks, slots, slabs and threads."""
+    limit(chunk=256, workers=3, worth_a_thread=1, join_gap=24, direct=128, slab=1024, alone=600)
 
 
 @pytest.fixture(params=["usual", "tiny"])

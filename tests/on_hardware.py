@@ -53,7 +53,7 @@ def uses_a_gpu(item):
         return bool(words & {"cuda", "gpu"})
     # A test without a device among its parameters may choose one itself.
     about_devices = item.path.stem.startswith(tuple(f"test_{name}" for name in _FRAMEWORKS))
-    return about_devices or item.path.parent.name == "backends" or "cuda" in item.nodeid
+    return about_devices or item.path.parent.name == "devices" or "cuda" in item.nodeid
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -100,7 +100,7 @@ def test_wrong_regions(ckpt, region, error, message):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_dtype_casts_only_the_four_floats(ckpt, expected, dtype, device, chunks):
-    for name, found in ckpt.load(device=device, dtype=dtype).items():
+    for name, found in ckpt.load(device=device, dtype=dtype, allow_overflow=True).items():
         if expected[name].dtype.name in FLOATS:
             assert_same(found, cast(expected[name], dtype), nan_bits=False)
         else:
@@ -153,7 +153,7 @@ def test_results_are_writable_aligned_and_separate(ckpt, expected):
     for array in first.values():
         assert array.flags.writeable and array.flags.aligned and array.flags.c_contiguous  # noqa: PT018
     first["whole/float32"][...] = 7
-    ckpt.load(dtype="float16")
+    ckpt.load(dtype="float16", allow_overflow=True)
     assert_all_same(first, expected | {"whole/float32": np.full((3, 5), 7, "f4")})
 
 

@@ -29,9 +29,9 @@ from tests.support import (
 
 
 @pytest.fixture(params=["usual", "small"])
-def windows(request, monkeypatch):
+def windows(request, monkeypatch, limit):
     if request.param == "small":
-        monkeypatch.setattr("gpuckpt.mapping.contents.WINDOW_BYTES", 200)
+        limit(window=200)
         monkeypatch.setattr("gpuckpt.catalog.sources.Source.blocks.__defaults__", (48,))
 
 

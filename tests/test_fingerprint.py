@@ -5,6 +5,7 @@ import pytest
 import safetensors.numpy
 
 import gpuckpt
+from gpuckpt.api.checkpoint import catalog_of
 from gpuckpt.engine.fingerprint import difference, fingerprint
 from gpuckpt.storage.files import File
 
@@ -14,7 +15,7 @@ def compare(tmp_path, first, second):
     for name, arrays in [("first", first), ("second", second)]:
         (tmp_path / name).mkdir()
         safetensors.numpy.save_file(arrays, tmp_path / name / "model.safetensors")
-        catalogs.append(gpuckpt.open(tmp_path / name).catalog)
+        catalogs.append(catalog_of(gpuckpt.open(tmp_path / name)))
     return difference(catalogs[0], *map(fingerprint, catalogs))
 
 
@@ -41,6 +42,6 @@ def test_v2_shows_any_one_value_without_a_read(tmp_path, changed, monkeypatch):
     gpuckpt.save(tmp_path / "first" / "m", arrays)
     arrays[f"w{changed}"][1] = 1
     gpuckpt.save(tmp_path / "second" / "m", arrays)
-    catalogs = [gpuckpt.open(tmp_path / name).catalog for name in ("first", "second")]
+    catalogs = [catalog_of(gpuckpt.open(tmp_path / name)) for name in ("first", "second")]
     monkeypatch.setattr(File, "read_into", None)
     assert difference(catalogs[0], *map(fingerprint, catalogs))

@@ -7,16 +7,27 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import gpuckpt
 import gpuckpt.jax
 from gpuckpt import CheckpointError, Rule
+from gpuckpt.jax import arrays
 from gpuckpt.storage.files import File
 from tests.fixtures import contents
-from tests.support import FIXTURES, assert_same, cast, values
+from tests.support import FIXTURES, assert_all_same, assert_same, cast, values
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "gpu", "lent"])
 def place(request, pytestconfig):
     if request.param == "gpu" and not pytestconfig.getoption("--gpu"):
         pytest.skip("JAX cannot use the fake runtime")
+    if request.param == "lent":
+        return request.getfixturevalue("lent")
     return jax.local_devices(backend=request.param)[0]
+
+
+@pytest.fixture
+def lent(fake, monkeypatch):
+    """JAX's CPU buffers stand in for those on a GPU, so that the GPU's path runs."""
+    fake.lent = 0
+    monkeypatch.setattr(arrays, "engine_device", lambda place: gpuckpt.devices.choose("cuda:0"))
+    return jax.local_devices(backend="cpu")[0]
 
 
 def test_load_gives_native_arrays(place):
@@ -122,3 +133,68 @@ def test_the_memory_kind_is_kept(tmp_path):
         {"w": jax.ShapeDtypeStruct((4,), "f4", sharding=sharding)}, tmp_path
     )
     assert (found["w"].sharding, np.asarray(found["w"]).tolist()) == (sharding, [0, 1, 2, 3])
+
+
+def test_results_and_staging_are_jaxs_own_memory(tmp_path, fake, lent):
+    import cupy
+
+    stored = {f"w{i}": values("int32", (40, 30), i) for i in range(4)}
+    gpuckpt.save(tmp_path / "m", stored, partitions={"w0": (1, 3)})
+
+    def full(size):
+        raise MemoryError
+
+    fake.calls.clear()
+    with cupy.cuda.using_allocator(full):
+        found = gpuckpt.jax.load(tmp_path, device=lent)
+    assert fake.calls["launchKernel"] > 0
+    assert_all_same({name: np.asarray(array) for name, array in found.items()}, stored)
+
+
+def test_results_can_be_donated(tmp_path, place):
+    gpuckpt.save(tmp_path / "m", {"a": np.ones(5000, "f4"), "b": np.full(5000, 5, "f4")})
+    params = gpuckpt.jax.load(tmp_path, device=place)
+    doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)(params["a"])
+    assert (doubled.sum(), params["b"].sum()) == (10_000, 25_000)
+    assert params["a"].is_deleted() or place.platform == "cpu"
+    assert gpuckpt.jax.load(tmp_path, device=place)["a"].sum() == 5000
+
+
+def test_a_restore_leaves_alone_what_queued_work_still_reads(tmp_path, place):
+    for name, value in [("old", 1), ("new", 1000)]:
+        gpuckpt.save(tmp_path / name, {"w": np.full((256, 256), value, "f4")})
+    steps = 30 if place.platform == "cpu" else 30_000
+
+    @jax.jit
+    def slowly(w):
+        return jax.lax.fori_loop(0, steps, lambda _, x: x @ w / 256, jnp.ones_like(w))
+
+    params = gpuckpt.jax.load(tmp_path / "old", device=place)
+    out = slowly(params["w"])
+    del params
+    assert gpuckpt.jax.load(tmp_path / "new", device=place)["w"].min() == 1000
+    assert out.max() == out.min() == 1
+
+
+def test_results_count_towards_jaxs_reserve(tmp_path, place):
+    if place.platform != "gpu":
+        pytest.skip("only a GPU has a reserve")
+    gpuckpt.save(tmp_path / "m", {"w": np.ones(1 << 24, "f4")})
+    before = place.memory_stats()["bytes_in_use"]
+    found = gpuckpt.jax.load(tmp_path, device=place)
+    assert place.memory_stats()["bytes_in_use"] - before >= found["w"].nbytes
+
+
+def test_the_callers_mesh_and_settings_do_not_matter(tmp_path, place):
+    gpuckpt.save(tmp_path / "m", {"w": np.arange(8, dtype="f4")})
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.local_devices(backend="cpu")[2:4])
+    with jax.set_mesh(mesh), jax.disable_jit():
+        found = gpuckpt.jax.load(tmp_path, device=place)["w"]
+    assert (np.asarray(found).tolist(), found.devices()) == (list(range(8)), {place})
+
+
+def test_an_optimizer_without_state_does_not_lose_it(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"w": np.float32(1), "optimizer.state.w.exp_avg": np.float32(2)})
+    gpuckpt.jax.restore({"w": jnp.zeros(())}, tmp_path)
+    with pytest.raises(CheckpointError, match="no place for its state"):
+        gpuckpt.jax.restore({"w": jnp.zeros(()), "optimizer": {"state": {}}}, tmp_path)

@@ -10,6 +10,7 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.api.checkpoint import catalog_of
 from gpuckpt.cli import main
 from gpuckpt.engine.fingerprint import difference, fingerprint
 from tests.fixtures import contents
@@ -216,11 +217,11 @@ def test_a_remote_fingerprint_takes_few_requests_and_matches_a_local_one(tmp_pat
     for step in (0, 1):
         arrays = {f"w{i}": np.full(2000, i + step, "f4") for i in range(1000)}
         gpuckpt.save(tmp_path / str(step), arrays, "safetensors")
-    remote = gpuckpt.open(f"{served.url}/0").catalog
+    remote = catalog_of(gpuckpt.open(f"{served.url}/0"))
     served.faults.requests = 0
     own = fingerprint(remote)
     assert served.faults.requests <= 64
-    same, other = (fingerprint(gpuckpt.open(tmp_path / step).catalog) for step in "01")
+    same, other = (fingerprint(catalog_of(gpuckpt.open(tmp_path / step))) for step in "01")
     assert difference(remote, own, same) is None
     assert "differs" in difference(remote, own, other)
 

@@ -9,8 +9,8 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError, Rule
+from gpuckpt.catalog.training_state import is_optimizer_state
 from gpuckpt.core.dtypes import FLOATS
-from gpuckpt.mapping.training_state import is_optimizer_state
 from gpuckpt.storage.files import File
 from tests.support import (
     assert_same,
@@ -103,7 +103,9 @@ def test_random_rules_between_canaries(saved, seed, device, chunks):
     if "into" in options and not fill and moved.size < math.prod(shape):
         assert "filled only in part" in problems({"new": out}, path, rules)
         rules.append(Rule(None, "new"))
-    report = gpuckpt.restore({"new": out}, path, rules, verify=rng.random() < 0.7)
+    report = gpuckpt.restore(
+        {"new": out}, path, rules, verify=rng.random() < 0.7, allow_overflow=True
+    )
 
     if fill:
         expected[...] = fill
@@ -121,7 +123,7 @@ def test_large_transposes_and_casts_on_the_host(saved, shape, target):
     finite = np.where(np.isnan(array), np.float32(1.00390625), array)  # a tie for bfloat16
     path = saved({"a": array, "b": finite, "c": finite})
     out = {name: cast(np.zeros(shape if name == "c" else shape[::-1]), target) for name in "abc"}
-    gpuckpt.restore(out, path, [Rule("[ab]", permute=range(len(shape))[::-1])])
+    gpuckpt.restore(out, path, [Rule("[ab]", permute=range(len(shape))[::-1])], allow_overflow=True)
     for name, expected in [("a", array.T), ("b", finite.T), ("c", finite)]:
         assert_same(out[name], cast(expected, target), nan_bits=False)
 
@@ -261,8 +263,8 @@ def test_destinations_that_overlap_are_refused_but_interleaved_ones_are_not(save
     assert to_host(base).tolist() == [1, 2] * 4
 
 
-def test_a_checksum_failure_names_what_was_touched(saved, device, tiny_chunks, monkeypatch):
-    monkeypatch.setattr(type(gpuckpt.devices.choose(device)), "workers", 1)
+def test_a_checksum_failure_names_what_was_touched(saved, device, tiny_chunks, limit):
+    limit(workers=1)
     path = saved({name: np.ones(32) for name in "abc"})
     flip(path.with_name("m.data-00000-of-00001"), 300)
     arrays = {name.upper(): to_device(np.zeros(32), device) for name in "abc"}
@@ -301,7 +303,7 @@ def test_no_rule_makes_a_full_size_temporary(saved):
         gpuckpt.restore(out, path, [rule])
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 7e6 * gpuckpt.devices.HOST.workers
+        assert peak < 7e6 * gpuckpt.devices.HOST.limits.workers
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -82,9 +82,7 @@ def test_a_full_disk(tmp_path, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("change", ["rewritten", "cut"])
-def test_a_file_that_changes_during_the_read(
-    tmp_path, format, change, tiny_chunks, device, monkeypatch
-):
+def test_a_file_that_changes_during_the_read(tmp_path, format, change, tiny_chunks, device, limit):
     gpuckpt.save(tmp_path / "m", {"w": np.ones(5000)}, format)
     file = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     os.utime(file, (0, 0))
@@ -93,7 +91,7 @@ def test_a_file_that_changes_during_the_read(
         with file.open("r+b") as out:
             out.truncate(100) if change == "cut" else out.write(bytes(30_000))
 
-    monkeypatch.setattr(type(gpuckpt.devices.choose(device)), "workers", 1)
+    limit(workers=1)
     with pytest.raises(CheckpointError, match="file changed"):
         gpuckpt.load(tmp_path, device=device, verify=False, progress=meddle)
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,15 +8,25 @@ from torch import nn
 import gpuckpt
 import gpuckpt.torch
 from gpuckpt import CheckpointError, Rule
+from gpuckpt.torch import tensors
 from tests.fixtures import contents
-from tests.support import FIXTURES, assert_same, cast, to_device, values
+from tests.support import FIXTURES, assert_same, cast, values
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda", "lent"])
 def place(request, pytestconfig):
     if request.param == "cuda" and not pytestconfig.getoption("--gpu"):
         pytest.skip("torch cannot use the fake runtime")
-    return request.param
+    return request.getfixturevalue("lent") if request.param == "lent" else request.param
+
+
+@pytest.fixture
+def lent(fake, monkeypatch):
+    """Torch's CPU tensors stand in for those on a GPU, so that the GPU's path runs."""
+    fake.lent = 0
+    monkeypatch.setattr(tensors, "engine_device", lambda place: gpuckpt.devices.choose("cuda:0"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda place: SimpleNamespace(cuda_stream=0))
+    return "cpu"
 
 
 def bits(tensor):
@@ -98,20 +110,6 @@ def test_a_restore_waits_for_torchs_streams(tmp_path, place):
         assert weight.sum().item() == 1000
 
 
-def test_borrowed_device_memory(tmp_path):
-    """What a CUDA tensor goes through, with CuPy standing in for torch as the memory's owner."""
-    from gpuckpt.devices.cuda import borrow
-
-    array, canvas = values("float8_e5m2", (3, 4)), values("float8_e5m2", (6, 5), "canaries")
-    gpuckpt.save(tmp_path / "m", {"w": array})
-    owner = to_device(canvas, "cuda")
-    gpuckpt.restore(
-        {"w": borrow(owner, 0, owner.data.ptr + 6, (3, 4), array.dtype, (1, 5))}, tmp_path
-    )
-    canvas[1:5, 1:4] = array.T
-    assert_same(owner, canvas)
-
-
 def test_autograd_notices_the_change(trained):
     model = Model()
     loss = (model.emb.weight**2).sum()
@@ -168,3 +166,23 @@ def test_nested_state_dicts(tmp_path, place):
     gpuckpt.torch.restore(state, tmp_path, device=place)
     assert {name: t.tolist() for name, t in state["model"].items()} == {"a": [1, 1], "b": [2, 2]}
     assert state["model"]["a"].resize_(100).shape == (100,)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_nothing_comes_from_cupy_when_torchs_cache_fills_the_card(tmp_path, fake, lent, dtype):
+    import cupy
+
+    array = np.arange(1 << 16, dtype="f4").reshape(256, 256)
+    gpuckpt.save(tmp_path / "m", {"w": array, "b": array[0]})
+
+    def full(size):
+        raise MemoryError
+
+    fake.calls.clear()
+    with cupy.cuda.using_allocator(full):
+        found = gpuckpt.torch.load(tmp_path, device=lent, dtype=dtype)
+        turned = {"w": torch.zeros(256, 256).T, "b": torch.zeros(256)}
+        gpuckpt.torch.restore(turned, tmp_path)
+    assert torch.equal(found["w"], torch.from_numpy(array).to(dtype))
+    assert torch.equal(turned["w"], torch.from_numpy(array))
+    assert fake.calls["launchKernel"] > 0

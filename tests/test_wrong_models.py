@@ -1,6 +1,7 @@
 """Restores that must give the right model or an error."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,9 +10,8 @@ import torch
 import gpuckpt
 import gpuckpt.torch
 from gpuckpt import CheckpointError, Rule
-from gpuckpt.mapping.contents import Contents
+from gpuckpt.catalog.training_state import is_optimizer_state
 from gpuckpt.mapping.misfits import misfit
-from gpuckpt.mapping.training_state import is_optimizer_state
 from tests.support import assert_same, to_device
 from tests.test_restoring import random_case
 
@@ -20,12 +20,12 @@ def test_parts_are_neither_lacking_nor_lost(tmp_path):
     gpuckpt.save(tmp_path / "m", dict.fromkeys(["0/q", "0/k", "1/q"], np.ones(4)))
     fuse = [Rule(r"(\d)/q", r"\1", into="[0:4]"), Rule(r"(\d)/k", r"\1", into="[4:8]")]
     split = [Rule("0/q", f"e{i}", region=i) for i in range(2)]
-    with gpuckpt.open(tmp_path) as ckpt:
-        with pytest.raises(CheckpointError, match=r"'1' has no.*nothing fills \[4:8\]"):
-            Contents(ckpt, fuse)
-        with pytest.raises(CheckpointError, match=r"unused in part.*\[2:4\]"):
-            Contents(ckpt, split)
-        assert Contents(ckpt, [*split, Rule("0/q", drop=True)]).report.dropped == ["0/q"]
+    convert = partial(gpuckpt.convert, tmp_path / "m", tmp_path / "out", dry_run=True)
+    with pytest.raises(CheckpointError, match=r"'1' has no.*nothing fills \[4:8\]"):
+        convert(fuse)
+    with pytest.raises(CheckpointError, match=r"unused in part.*\[2:4\]"):
+        convert(split)
+    assert convert([*split, Rule("0/q", drop=True)]).dropped == ["0/q"]
 
 
 def test_hints_name_layouts():
@@ -57,14 +57,17 @@ def test_tensorflows_lookups(tf, tmp_path, cli, resource, strategy, in_loop):
     gpuckpt.restore(out, path, [Rule("emb", partition_strategy=strategy)])
     assert_same(out["emb"], expected)
     assert cli("ls", path, "--graph")[1].count(f"partition_strategy {strategy}") == 2
-    with gpuckpt.open(path) as ckpt:
-        Contents(ckpt)
-        Contents(ckpt, partitions=dict.fromkeys(ckpt, (4, 1)))
-        if strategy == "div":
-            gpuckpt.restore(out, path)
-            return
-        with pytest.raises(CheckpointError, match="2 problems"):
-            Contents(ckpt, partitions={"emb": (2, 1)})
+    gpuckpt.convert(path, tmp_path / "same", partitions=dict.fromkeys(gpuckpt.open(path), (4, 1)))
+    assert cli("diff", path, tmp_path / "same")[0] == 0
+    if strategy == "div":
+        gpuckpt.restore(out, path)
+        return
+    with pytest.raises(CheckpointError, match="2 problems"):
+        gpuckpt.convert(path, tmp_path / "recut", partitions={"emb": (2, 1)})
+    with pytest.raises(CheckpointError, match="order of their ids"):
+        gpuckpt.convert(path, tmp_path / "o.safetensors")
+    gpuckpt.convert(path, tmp_path / "o.safetensors", [Rule("emb.*", partition_strategy="mod")])
+    assert_same(gpuckpt.load(tmp_path / "o.safetensors")["emb"], expected)
     with pytest.raises(CheckpointError, match=r"'emb'.*partition_strategy='mod'"):
         gpuckpt.restore(out, path, strict=False)
 

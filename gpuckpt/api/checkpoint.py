@@ -1,36 +1,32 @@
 """The public way to read: `open`, `load` and `Checkpoint`."""
 
-import itertools
+import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 
-from .. import devices, formats
-from ..catalog import Catalog, Entry, attempt_each
+from .. import devices, engine, formats
+from ..catalog import Catalog, attempt_each
+from ..catalog.training_state import is_slot
 from ..core import geometry, regions
-from ..core.dtypes import Array, NumpyDType, after_cast, cast_target
-from ..core.errors import (
-    CheckpointError,
-    MismatchError,
-    UnknownTensorError,
-    listed,
-    releases_on_error,
-    suggest,
-)
-from ..devices.host import HOST
-from ..engine import shortcut, targets
-from ..engine.execute import Progress, execute
-from ..engine.plan import Selection, select
-from ..mapping.misfits import misfit
-from ..mapping.training_state import is_optimizer_state, is_slot
-from ..storage.store import store_of
+from ..core.columns import column
+from ..core.dtypes import Array, NumpyDType, cast_target
+from ..core.errors import CheckpointError, MismatchError, releases_on_error
+from ..devices import HOST
+from ..engine import Layout, Progress, Requests, Targets, View
+from ..engine.arrays import describe
+from ..mapping.misfits import check_dtype, misfit
+from ..mapping.scales import is_cast
+from ..storage.store import LOCAL
+from . import loading
+from .loading import Home, Names
 
 Path: TypeAlias = str | os.PathLike[str]
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,46 +53,51 @@ class Checkpoint(Mapping[str, TensorInfo]):
     """An open checkpoint: a mapping from names to metadata, which any thread may read from."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog  # for the package's own layers; not part of the interface
-        self._closed = False
-        self._reads = itertools.count()
+        self._catalog, self._closed = catalog, False
         self.path = catalog.path
         self.format = catalog.format
 
     @property
     def has_checksums(self) -> bool:
         """False if the format has none, or if anything read so far was saved without them."""
-        return self.catalog.has_checksums
+        return self._catalog.has_checksums
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What the files say besides their tensors: safetensors' `__metadata__`."""
-        return dict(self.catalog.metadata)
+        return dict(self._catalog.metadata)
 
     def __getitem__(self, name: str) -> TensorInfo:
-        _, shape, dtype, boxes = self.entry(name)
-        slices = tuple(map(geometry.as_slices, boxes))
-        own_name, aliases, slot, _, _ = self.catalog.variable(name)
-        slot = slot or is_slot(name, self.catalog.names)
-        about = own_name, aliases, slot, self.catalog.is_inferred(name)
-        return TensorInfo(name, shape, dtype.numpy, dtype.name, slices, *about)
+        catalog = self._catalog
+        kind, variable = catalog.kind(name), catalog.variable(name)
+        return TensorInfo(
+            name,
+            kind.shape,
+            kind.dtype.numpy,
+            kind.dtype.name,
+            kind.slices,
+            variable.name,
+            variable.aliases,
+            variable.is_slot or is_slot(name, catalog.names),
+            catalog.is_inferred(name),
+        )
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 (a miss looks for near names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.catalog.names
+        return name in self._catalog.names
 
     def __iter__(self) -> Iterator[str]:
-        self._check_complete()
-        return iter(self.catalog.names)
+        self._catalog.check_complete()
+        return iter(self._catalog.names)
 
     def __len__(self) -> int:
-        self._check_complete()
-        return len(self.catalog.names)
+        self._catalog.check_complete()
+        return len(self._catalog.names)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path!r}: {self.format}, {len(self.catalog.names)} tensors>"
+        return f"<Checkpoint {self.path!r}: {self.format}, {len(self._catalog.names)} tensors>"
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +108,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def close(self) -> None:
         """Release the files. The metadata stays available."""
         self._closed = True
-        for file in self.catalog.files:
+        for file in self._catalog.files:
             file.close()
 
     @releases_on_error
@@ -120,6 +121,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         dtype: npt.DTypeLike | None = None,
         out: Array | None = None,
         verify: bool = True,
+        allow_overflow: bool = False,
         progress: Progress | None = None,
     ) -> Array:
         """Read a tensor, or a region of it, into a new array or into `out`.
@@ -128,139 +130,104 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
         `out` may have any strides. It sets the device and the dtype.
         """
-        self._check_open()
-        cast = cast_target(dtype)
-        as_stored = region is None and out is None and cast is None and not progress
-        # The shortcut first describes every tensor, which a single read does not repay.
-        if as_stored and next(self._reads) and devices.choose(device) is HOST:
-            array = shortcut.read(self.catalog, name, verify)
+        catalog = catalog_of(self)
+        row = catalog.row(name)
+        as_stored = region is None and out is None and dtype is None and not progress
+        if as_stored and devices.choose(device) is HOST:
+            array = engine.read_alone(catalog, row, verify)
             if array is not None:
                 return array
-        entry = self.entry(name)
-        box, shape = regions.resolve(region, entry.shape)
-        selection = select(self.catalog, entry, box)
-        result_type = after_cast(entry.dtype.numpy, cast)
+        kind, rows, cast = catalog.kind_at(row), column([row]), cast_target(dtype)
+        box, shape = regions.resolve(region, kind.shape)
+        selection = engine.select(catalog, rows, [box]).sound()
+        result_type = (
+            cast if cast is not None and is_cast(catalog, rows, cast)[0] else kind.dtype.numpy
+        )
+        only = column([0])
         if out is None:
-            (out,) = targets.allocate(devices.choose(device), [(shape, result_type)])
+            targets = Targets([Layout.dense(devices.choose(device), shape, result_type)], only)
         else:
-            self._check_out(entry, shape, out, device, None if cast is None else result_type)
-        # Putting back axes of size 1 never copies.
-        view = out if len(shape) == len(box) else out.reshape(geometry.shape_of(box))
-        execute(targets.plans([(selection, view)], verify), progress)
-        return out
+            layouts, _, addresses = describe({"out": out})
+            self._check_out(name, shape, layouts[0], device, None if cast is None else result_type)
+            targets = Targets(layouts, only, addresses)
+        # An axis that the region indexes with an integer has one index, so any stride will do.
+        steps = dict(zip(regions.kept_axes(region, kind.shape), targets.layouts[0].strides))
+        view = View(box, 0, tuple(steps.get(axis, 0) for axis in range(len(box))))
+        requests = Requests(rows, only, only, [view])
+        engine.execute(selection, requests, targets, verify, progress, allow_overflow)
+        return targets.results()[0] if out is None else out
 
     @releases_on_error
     def load(
         self,
-        names: Iterable[str] | None = None,
+        names: Names = None,
         device: str = "auto",
         dtype: npt.DTypeLike | None = None,
         verify: bool = True,
         *,
+        allow_overflow: bool = False,
         progress: Progress | None = None,
     ) -> dict[str, Array]:
         """Read many tensors in one pass over the files; see `gpuckpt.load`."""
-        self._check_open()
-        backend, cast = devices.choose(device), cast_target(dtype)
-        results: dict[str, Array] = dict.fromkeys(self.chosen(names))
-        slabs, others = shortcut.lay_out(self.catalog, results, backend.alignment, cast)
-        selections = self.catalog.store.map(self.select, others)
-        specs = [(entry.shape, after_cast(entry.dtype.numpy, cast)) for entry, _, _ in selections]
-        arrays = targets.allocate(backend, specs + [slab.result for slab in slabs])
-        failed = shortcut.load(self.catalog, slabs, arrays[len(specs) :], backend, verify, results)
-        requests = [*zip(selections, arrays), *((self.select(n), results[n]) for n in failed)]
-        done = sum(slab.size for slab in slabs)
-        execute(targets.plans(requests, verify), progress, done=done)
-        results.update(zip(others, arrays))
-        return results
+        catalog, chosen, cast = catalog_of(self), devices.choose(device), cast_target(dtype)
+        home = Home(lambda dtype: chosen)
+        return loading.load(catalog, names, home, cast, verify, progress, allow_overflow)
 
     def verify(self, *, progress: Progress | None = None) -> None:
         """Check the structure and checksums of everything, in bounded memory.
 
         Raises one CheckpointError whose `problems` lists all the damage.
         """
-        self._check_open()
-        names, done = shortcut.unverified(self.catalog)
-        selections, problems = self._each(self.select, names)
-        requests = [(selection, None) for selection in selections]
-        execute(targets.plans(requests, verify=True), progress, problems, done)
-        problems += self.catalog.audit()
+        catalog = catalog_of(self)
+        rows = np.arange(len(catalog.names))
+        selection = engine.select(catalog, rows)
+        problems = [*catalog.damage, *selection.faults.values()]
+        problems += engine.check(selection, np.delete(rows, list(selection.faults)), progress)
+        problems += catalog.audit()
         if problems:
             problems.sort(key=lambda problem: problem.tensor or "")
             raise CheckpointError.of(problems, self.path)
 
     def survey(self) -> tuple[list[TensorInfo], list[CheckpointError]]:
         """List what a damaged checkpoint still describes, and the faults in its metadata."""
-        return self._each(self.__getitem__, list(self.catalog.names))
-
-    def _each(
-        self, function: Callable[[str], _T], names: list[str]
-    ) -> tuple[list[_T], list[CheckpointError]]:
-        results, problems = attempt_each(self.catalog.store, function, names)
-        return results, [*self.catalog.damage, *problems]
-
-    # The next five methods serve the package's own layers, and are not part of the interface.
-
-    def chosen(self, names: Iterable[str] | None) -> Iterable[str]:
-        return [names] if isinstance(names, str) else self if names is None else names
-
-    def is_optimizer_state(self, name: str) -> bool:
-        variable = self.catalog.variable(name)
-        if variable.node is not None:  # an object graph outranks names
-            return variable.of_optimizer
-        return is_optimizer_state(name, self.catalog.names)
-
-    def suggest(self, name: str) -> str:
-        """Offer the stored names that `name` may have meant, also as a variable's name or path."""
-        stem, meant = name.removesuffix(":0"), []
-        for stored in self.catalog.names:
-            variable = self.catalog.variable(stored)
-            meant += [stored] if stem == variable.name or stem in variable.aliases else []
-        if meant:
-            return f"; that variable is stored as {listed(meant)}"
-        return suggest(name, self.catalog.names)
-
-    def select(self, name: str) -> Selection:
-        return select(self.catalog, self.entry(name))
-
-    def entry(self, name: str) -> Entry:
-        catalog = self.catalog
-        if name not in catalog.names:
-            if not isinstance(name, str):
-                raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-            hint = self.suggest(name)
-            if catalog.damage:
-                hint += f"; it may be in {catalog.damage[0]}"
-            raise UnknownTensorError(f"not in the checkpoint{hint}", self.path, name)
-        try:
-            return catalog.entry(name)
-        except CheckpointError as error:
-            raise error.at(self.path, name) from None
+        infos, problems = attempt_each(LOCAL, self.__getitem__, self._catalog.listing)
+        return infos, [*self._catalog.damage, *problems]
 
     def _check_out(
-        self, entry: Entry, shape: geometry.Shape, out: Array, device: str, dtype: NumpyDType | None
+        self, name: str, shape: geometry.Shape, out: Layout, device: str, dtype: NumpyDType | None
     ) -> None:
-        targets.check_writable(out, "out")
-        if device != "auto" and devices.choose(device) is not devices.owner(out):
-            raise ValueError(f"device is {device!r}, but out is on {devices.owner(out).name}")
+        if device != "auto" and devices.choose(device) is not out.device:
+            raise ValueError(f"device is {device!r}, but out is on {out.device.name}")
         if dtype is not None and dtype != out.dtype:
             raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
         try:
             if out.shape != shape:
                 raise MismatchError(misfit(shape, out.shape))
-            targets.check_dtype(entry, out.dtype)
+            check_dtype(self._catalog.kind(name).dtype, out.dtype)
         except MismatchError as error:
-            raise error.at(self.path, entry.name) from None
+            raise error.at(self.path, name) from None
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("the checkpoint is closed")
 
-    def _check_complete(self) -> None:
-        # A list of names that silently lacks a lost shard's would pass for the whole model.
-        if self.catalog.damage:
-            damage = [CheckpointError(e.cause, e.file) for e in self.catalog.damage]
-            raise CheckpointError.of(damage, self.path)
+Readable: TypeAlias = Path | Checkpoint
+
+
+def catalog_of(checkpoint: Checkpoint) -> Catalog:
+    """Return what the package's own layers work on."""
+    if checkpoint._closed:
+        raise ValueError("the checkpoint is closed")
+    return checkpoint._catalog
+
+
+@contextlib.contextmanager
+def reading(path: Readable, storage_options: Mapping[str, Any] | None = None) -> Iterator[Catalog]:
+    """Open a path for a while, or use the caller's checkpoint and leave it open."""
+    if not isinstance(path, Checkpoint):
+        with open(path, storage_options=storage_options) as checkpoint:
+            yield catalog_of(checkpoint)
+    elif storage_options:
+        raise ValueError("the checkpoint is open already; give storage_options to gpuckpt.open")
+    else:
+        yield catalog_of(path)
 
 
 @releases_on_error
@@ -273,17 +240,18 @@ def open(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Che
     `path` is the checkpoint's prefix, any of its files, or its folder. For a URL,
     `storage_options` go to fsspec.
     """
-    return Checkpoint(formats.open_catalog(*store_of(os.fsdecode(path), storage_options)))
+    return Checkpoint(formats.open_catalog(os.fsdecode(path), storage_options))
 
 
 @releases_on_error
 def load(
-    path: Path,
-    names: Iterable[str] | None = None,
+    path: Readable,
+    names: Names = None,
     device: str = "auto",
     dtype: npt.DTypeLike | None = None,
     verify: bool = True,
     *,
+    allow_overflow: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:
@@ -291,8 +259,11 @@ def load(
 
     >>> tensors = gpuckpt.load("model.ckpt", device="cuda", dtype="bfloat16")
 
-    `dtype` casts the float16, bfloat16, float32 and float64 tensors, and no others.
+    `dtype` casts the float16, bfloat16, float32 and float64 tensors, except for the scales of
+    quantised weights. A finite value that becomes infinite is an error unless `allow_overflow`.
     `progress(done, total)` is called with counts of bytes.
     """
-    with open(path, storage_options=storage_options) as checkpoint:
-        return checkpoint.load(names, device, dtype, verify, progress=progress)
+    with reading(path, storage_options) as catalog:
+        return Checkpoint(catalog).load(
+            names, device, dtype, verify, allow_overflow=allow_overflow, progress=progress
+        )

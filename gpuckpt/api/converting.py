@@ -1,33 +1,34 @@
 """`convert`: any readable checkpoint to any writable format, in bounded memory."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy.typing as npt
 
 from ..catalog.sources import Source
+from ..catalog.training_state import is_bookkeeping, of_optimizer
 from ..core.dtypes import cast_target
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
-from ..engine.execute import Progress
+from ..engine import Progress
 from ..formats.metadata import checked, significant
 from ..formats.tensorflow.object_graph import KEY
 from ..formats.tensorflow.object_graph_writer import attribute_of
 from ..mapping.contents import Contents
 from ..mapping.filters import Patterns, check_patterns, name_filter
+from ..mapping.matching import Matches
 from ..mapping.report import Report
-from ..mapping.rules import Matcher, Rule, Rules, as_rules
-from ..mapping.training_state import is_bookkeeping
-from . import checkpoint, refusals, writing
-from .checkpoint import Checkpoint, Path
+from ..mapping.rules import Rule, Rules, as_rules
+from . import refusals, writing
+from .checkpoint import Path, Readable, reading
 from .graph_following import describes_objects, graph_for, has_graph
 from .saving import source_of
 
 
 @releases_on_error
 def convert(
-    source: Path,
+    source: Readable,
     destination: Path,
     rules: Rules = None,
     dtype: npt.DTypeLike | None = None,
@@ -42,6 +43,7 @@ def convert(
     drop_optimizer: bool = False,
     dry_run: bool = False,
     verify: bool = True,
+    allow_overflow: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -55,35 +57,44 @@ def convert(
     """
     start = time.perf_counter()
     writer = writing.Writer(destination, format, shards, overwrite)
-    with checkpoint.open(source, storage_options=storage_options) as ckpt:
-        writer.protect([ckpt.path, *(file.path for file in ckpt.catalog.files)])
-        check_patterns(list(ckpt), ckpt.path, include, exclude)
-        skip = name_filter(include, exclude, ckpt.is_optimizer_state if drop_optimizer else None)
+    with reading(source, storage_options) as catalog:
+        writer.protect([catalog.path, *(file.path for file in catalog.files)])
+        catalog.check_complete()
+        check_patterns(catalog.listing, catalog.path, include, exclude)
+        skip = name_filter(
+            include, exclude, partial(of_optimizer, catalog) if drop_optimizer else None
+        )
         rules, cast = as_rules(rules), cast_target(dtype)
-        contents = Contents(ckpt, rules, skip, cast, verify, partitions=partitions or {})
+        matches = Matches(catalog, rules, skip)
+        contents = Contents(
+            matches, cast, verify, partitions=partitions or {}, allow_overflow=allow_overflow
+        )
         report, tensors = contents.report, dict(contents.sources)
         for tensor in filter(describes_objects, contents.sources.values()):
             if reason := writer.files.refusal(tensor):
                 _remove(tensor.name, tensors, report)
                 report.skipped[tensor.name] = reason
         # Without its graph TensorFlow restores nothing in silence, so `include` need not name it.
-        if has_graph(ckpt) and not name_filter(None, exclude, None)(KEY):
-            _carry_graph(ckpt, rules, tensors, writer, report, verify)
-        if len(ckpt) and not tensors:
-            raise MismatchError("none of its tensors is left to write", ckpt.path)
+        is_excluded = name_filter(None, exclude, None)
+        if has_graph(catalog) and not (is_excluded and is_excluded(KEY)):
+            _carry_graph(
+                Matches(catalog, rules) if skip else matches, tensors, writer, report, verify
+            )
+        if catalog.names and not tensors:
+            raise MismatchError("none of its tensors is left to write", catalog.path)
 
         kept = list(tensors.values())
-        exclusion = partial(_exclusion, ckpt, rules, skip, contents)
-        if error := refusals.of_tensors(writer, kept, report.cast, exclusion, ckpt.path):
+        exclusion = partial(_exclusion, rules, contents)
+        if error := refusals.of_tensors(writer, kept, report.cast, exclusion, catalog.path):
             raise error
         if metadata is None:
-            metadata = significant(ckpt.metadata)
-            if error := refusals.of_metadata(writer, metadata, ckpt.path):
+            metadata = significant(catalog.metadata)
+            if error := refusals.of_metadata(writer, metadata, catalog.path):
                 raise error
-        inferred = ckpt.catalog.is_inferred
+        inferred = catalog.is_inferred
         report.inferred = [name for name, own in report.restored.items() if any(map(inferred, own))]
         report.destination = str(writer)
-        writer.write(kept, partitions or {}, checked(metadata), progress, dry_run)
+        writer.write(kept, partitions or {}, checked(metadata), progress, dry_run, contents.expect)
     return report.finished(start, dry_run)
 
 
@@ -93,15 +104,14 @@ def _remove(name: str, tensors: dict[str, Source], report: Report) -> None:
 
 
 def _carry_graph(
-    ckpt: Checkpoint,
-    rules: Sequence[Rule],
+    matches: Matches,
     tensors: dict[str, Source],
     writer: writing.Writer,
     report: Report,
     verify: bool,
 ) -> None:
     """Put the object graph among `tensors`, edited to fit them, or take it out if it cannot be."""
-    rule, target = Matcher(rules).for_source(KEY)[0]
+    rule, target = matches.of(KEY)[0]
     if rule.drop or KEY in report.skipped:
         return
     # A rule for every name also renames the graph, but TensorFlow looks only under its own.
@@ -109,8 +119,8 @@ def _carry_graph(
         _remove(target, tensors, report)
     reason = writer.files.refusal(source_of(KEY, b""))
     graph = None
-    if not reason and _graph_can_name(report.restored, ckpt.path):
-        graph = graph_for(ckpt, rules, tensors, verify)
+    if not reason and _graph_can_name(report.restored, matches.catalog.path):
+        graph = graph_for(matches, tensors, verify)
     if graph:
         tensors[KEY], report.restored[KEY] = graph, (KEY,)
         report.bytes += graph.nbytes
@@ -137,18 +147,18 @@ def _graph_can_name(made: Mapping[str, Sequence[str]], path: str) -> bool:
 
 
 def _exclusion(
-    ckpt: Checkpoint,
     rules: Sequence[Rule],
-    skip: Callable[[str], bool],
     contents: Contents,
     refused: list[str],
 ) -> str | None:
     """Return the `exclude` pattern that leaves out these tensors and no others, if one does."""
     sources = {source for name in refused for source in contents.report.restored.get(name, ())}
+    catalog = contents.matches.catalog
+    left_out = sources | {catalog.listing[row] for row in contents.matches.skipped}
     try:
-        rest = Contents(ckpt, rules, lambda name: name in sources or skip(name)).sources
+        rest = Contents(Matches(catalog, rules, left_out.__contains__)).sources
     except CheckpointError:  # such as a rule that would be left with nothing to match
         return None
     if rest.keys() != contents.sources.keys() - set(refused):
         return None
-    return refusals.pattern_for(sources, ckpt)
+    return refusals.pattern_for(sources, catalog.names)

@@ -1,19 +1,22 @@
 """Makes a checkpoint's object graph follow the filters and rules that its tensors go through."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
+from ..catalog import Catalog
 from ..catalog.sources import Source
 from ..core.errors import CheckpointError
 from ..formats.tensorflow import object_graph_writer
 from ..formats.tensorflow.object_graph import ATTRIBUTES, KEY
-from ..mapping.rules import Matcher, Rule
+from ..mapping.matching import Matches
+from ..mapping.rules import Rule
 from .checkpoint import Checkpoint
 from .saving import source_of
 
 
-def has_graph(ckpt: Checkpoint) -> bool:
-    return KEY in ckpt and (ckpt[KEY].shape, ckpt[KEY].stored_dtype) == ((), "string")
+def has_graph(catalog: Catalog) -> bool:
+    kind = catalog.kind(KEY) if KEY in catalog.names else None
+    return kind is not None and (kind.shape, kind.dtype.name) == ((), "string")
 
 
 def describes_objects(tensor: Source) -> bool:
@@ -22,17 +25,16 @@ def describes_objects(tensor: Source) -> bool:
     return is_note and tensor.dtype.name == "string"
 
 
-def graph_for(
-    ckpt: Checkpoint, rules: Sequence[Rule], kept: Collection[str], verify: bool = True
-) -> Source | None:
+def graph_for(matches: Matches, kept: Collection[str], verify: bool = True) -> Source | None:
     """Return the graph for the `kept` ones of the tensors that the rules make, if it has any."""
+    ckpt = Checkpoint(matches.catalog)
     before, after = set(ckpt) - {KEY}, set(kept) - {KEY}
     stored = ckpt.read(KEY, device="cpu", verify=verify)[()]
     if before == after:
         return source_of(KEY, stored)
-    matcher, renamed = Matcher(rules), {}
+    renamed = {}
     for name in before - after:
-        for rule, target in matcher.for_source(name):
+        for rule, target in matches.of(name):
             # A name that was there before still belongs to the variable that had it.
             if target in after and target not in before and _only_renames(rule):
                 renamed[name] = target

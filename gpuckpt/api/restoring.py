@@ -1,45 +1,45 @@
 """`restore`, and the steps of it that the framework adapters share."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
+import numpy as np
+
+from .. import engine
+from ..catalog import Catalog
+from ..catalog.training_state import of_optimizer
 from ..core import aliasing, geometry
-from ..core.dtypes import Array
+from ..core.columns import Column, column
 from ..core.errors import CheckpointError, MismatchError, listed, printable, releases_on_error
-from ..core.geometry import Box
 from ..core.nesting import empty_branches, flatten
-from ..engine import targets
-from ..engine.execute import Progress, execute
+from ..devices.base import Allocator, Device
+from ..engine import NEW, Draft, Progress, Run, Targets
+from ..engine.arrays import describe
+from ..engine.filling import fill
 from ..engine.sharing import SharedChecksums, Team
-from ..mapping.assignment import Assignment, Target
-from ..mapping.filters import name_filter
+from ..mapping.assignment import Assignment
+from ..mapping.feeds import Destinations, Target, Windows, in_file_order, requests_of
+from ..mapping.matching import Matches
 from ..mapping.report import Report
 from ..mapping.rules import Rules, as_rules
-from . import checkpoint
-from .checkpoint import Checkpoint, Path
+from .checkpoint import Readable, reading
 
 _ALONE = Team()
-
-
-class Window(NamedTuple):
-    """Memory for a box of a target, which is usually all of it."""
-
-    name: str
-    box: Box
-    array: Array
 
 
 @releases_on_error
 def restore(
     arrays: Mapping[str, Any],
-    path: Path,
+    path: Readable,
     rules: Rules = None,
     strict: bool = True,
     dry_run: bool = False,
     *,
     drop_optimizer: bool = False,
     verify: bool = True,
+    allow_overflow: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -52,94 +52,116 @@ def restore(
     """
     start = time.perf_counter()
     flat = flatten(arrays, "/")
-    for name, array in flat.items():
-        targets.check_writable(array, name)
-    wanted = {name: Target(a.shape, a.dtype, aliasing.identity(a)) for name, a in flat.items()}
-    with checkpoint.open(path, storage_options=storage_options) as ckpt:
-        branches = empty_branches(arrays, "/")
-        assignment = assign(ckpt, wanted, rules, strict, drop_optimizer, branches)
-        windows = [
-            Window(name, geometry.whole(flat[name].shape), flat[name])
-            for name in assignment.written
-        ]
-        check_apart(windows, ckpt.path)
+    layouts, kind, addresses = describe(flat)
+    each = np.arange(len(flat))
+    is_empty = np.array([0 in layout.shape for layout in layouts], bool)[kind]
+    destinations = Destinations(
+        list(flat),
+        [Target(layout.shape, layout.dtype) for layout in layouts],
+        kind,
+        aliasing.first_alike(np.where(is_empty, -each, addresses), kind),
+        list(empty_branches(arrays, "/")),
+    )
+    boxes = [geometry.whole(layout.shape) for layout in layouts]
+    with reading(path, storage_options) as catalog:
+        assignment = Assignment(match(catalog, rules, drop_optimizer), destinations, strict)
+        windows = Windows(each, kind, addresses, boxes, layouts).take(assignment.written)
+        check_apart(assignment, windows)
         if not dry_run:
-            write(assignment, windows, verify, progress)
+            write(assignment, windows, verify, allow_overflow, progress)
     return assignment.report.finished(start, dry_run)
 
 
-def assign(
-    ckpt: Checkpoint,
-    wanted: Mapping[str, Target],
-    rules: Rules,
-    strict: bool,
-    drop_optimizer: bool,
-    branches: Iterable[str] = (),
-) -> Assignment:
-    """`branches` names the destination's subtrees that hold no array."""
-    skip = name_filter(None, None, ckpt.is_optimizer_state if drop_optimizer else None)
-    return Assignment(ckpt, wanted, as_rules(rules), strict, skip, branches=branches)
+def match(catalog: Catalog, rules: Rules, drop_optimizer: bool) -> Matches:
+    return Matches(
+        catalog, as_rules(rules), partial(of_optimizer, catalog) if drop_optimizer else None
+    )
 
 
-def check_apart(windows: Sequence[Window], path: str) -> None:
+def check_apart(assignment: Assignment, windows: Windows) -> None:
     """Raise if two destinations that are not tied share memory."""
-    problems = [
-        MismatchError(
-            f"'{windows[a].name}' and '{windows[b].name}' share memory, and both are written"
-        )
-        for a, b in aliasing.overlapping([window.array for window in windows])
+    own, names = windows.take(windows.addresses != NEW), assignment.destinations.names
+    outlines = [
+        aliasing.Outline(each.shape, each.strides, each.dtype.itemsize) for each in own.layouts
     ]
+    problems = []
+    for pair in aliasing.overlapping(own.addresses, own.kind, outlines):
+        a, b = (names[own.destination[index]] for index in pair)
+        problems.append(MismatchError(f"'{a}' and '{b}' share memory, and both are written"))
     if problems:
-        raise CheckpointError.of(problems, path)
+        raise CheckpointError.of(problems, assignment.catalog.path)
 
 
 def write(
     assignment: Assignment,
-    windows: Sequence[Window],
+    windows: Windows,
     verify: bool,
+    allow_overflow: bool,
     progress: Progress | None,
+    allocators: Mapping[Device, Allocator] | None = None,
     team: Team = _ALONE,
     in_place: bool = True,
-) -> None:
-    """Fill the windows. If that fails, the error names the targets that may have changed."""
-    report, shared, plans = assignment.report, None, []
+) -> list[Any]:
+    """Fill the windows, and return the arrays that were made for those whose address is NEW.
+
+    If that fails, the error names the destinations that may have changed.
+    """
+    report, shared, run = assignment.report, None, None
+    is_new, order = windows.addresses == NEW, np.arange(len(windows.kind))
+    if is_new.any():
+        order = in_file_order(assignment.feeds, windows)
+        windows = windows.take(order)
     with team.together() as needs:
-        requests = [
-            request
-            for name, box, array in windows
-            for feed in assignment.feeds.get(name, ())
-            for request in feed.requests(box, array)
-        ]
+        targets = Targets(windows.layouts, windows.kind, windows.addresses, allocators)
+        requests = requests_of(assignment.feeds, assignment.ways, windows)
+        draft = Draft(assignment.selection, requests, targets, verify)
         if team.gather:
-            report.bytes = sum(
-                geometry.volume(s.region) * s.entry.dtype.numpy.itemsize for s, _ in requests
-            )
-            shared = SharedChecksums(assignment.checkpoint.catalog, requests if verify else [])
+            report.bytes = _bytes_of(assignment.catalog, requests)
+            shared = SharedChecksums(draft)
             needs.append(shared.needs())
+    filled = (
+        np.isin(windows.destination, list(assignment.fills)).nonzero()[0]
+        if assignment.fills
+        else column(())
+    )
     try:
         with team.together() as findings:
-            if shared:
-                requests = shared.narrowed(needs) or requests
-            plans = targets.plans(requests, verify)
-            for name, _, array in windows:
-                if name in assignment.fills:
-                    targets.fill(array, assignment.fills[name])
-            execute(plans, progress)
-            findings += shared.findings([plan for _, plan in plans]) if shared else []
+            plan = engine.make_plan(draft, shared.shares(needs) if shared else None)
+            run = Run(plan, targets, allow_overflow)
+            if len(filled):
+                fill(
+                    targets,
+                    {at: assignment.fills[windows.destination[at]] for at in filled.tolist()},
+                )
+            run.finish(progress)
+            findings += shared.findings(run.checksums.shares) if shared else []
         if shared:
             with team.together():
                 shared.judge(findings)
     except BaseException as error:
-        if in_place and plans:
-            _note_touched(error, assignment, {name for _, plan in plans for name in plan.begun})
+        if in_place and run:
+            _note_touched(error, assignment, windows.destination[np.append(filled, run.touched())])
         raise
-    report.bytes_read = sum(plan.size for _, plan in plans)
+    report.bytes_read = plan.size
+    return targets.results(order.argsort()[is_new]) if is_new.any() else []
 
 
-def _note_touched(error: BaseException, assignment: Assignment, sources: set[str | None]) -> None:
-    fed = [name for name, own in assignment.report.restored.items() if sources.intersection(own)]
+def _bytes_of(catalog: Catalog, requests: engine.Requests) -> int:
+    tensors = catalog.tensors
+    itemsize = column(kind.dtype.numpy.itemsize for kind in tensors.kinds)[
+        tensors.kind[requests.tensor]
+    ]
+    return int(
+        column(geometry.volume(view.region) for view in requests.views)[requests.view] @ itemsize
+    )
+
+
+def _note_touched(error: BaseException, assignment: Assignment, indices: Column) -> None:
     touched = [
-        n for n in dict.fromkeys([*assignment.fills, *fed]) if not assignment.targets[n].blank
+        name
+        for index in dict.fromkeys(indices.tolist())
+        if not assignment.destinations.target(index).blank
+        for name in assignment.names_of(index)
     ]
     text = f"these destinations may now be partly overwritten: {listed(touched, most=50)}"
     if touched and isinstance(error, CheckpointError):

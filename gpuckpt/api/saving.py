@@ -11,7 +11,7 @@ from ..catalog.sources import Source
 from ..core import dtypes, geometry
 from ..core.dtypes import Array, DType, HostArray
 from ..core.geometry import Box
-from ..engine.execute import Progress
+from ..engine import Progress
 from ..formats.metadata import checked
 from .checkpoint import Path
 from .writing import Writer

@@ -3,13 +3,13 @@
 import heapq
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 
 from ..catalog.sources import Source, reporting
 from ..core import geometry
 from ..core.errors import suggest
 from ..core.geometry import Shape
-from ..engine.execute import Progress
+from ..engine import Progress
 from ..formats.names import MAX_SHARDS
 from ..formats.safetensors.writer import SafetensorsWriter
 from ..formats.tensorflow.writers import V1Writer, V2Writer
@@ -57,7 +57,9 @@ class Writer:
         metadata: Mapping[str, str],
         progress: Progress | None,
         dry_run: bool = False,
+        expect: Callable[[list[str]], None] | None = None,
     ) -> None:
+        """`expect` is told the order in which the sources will be fetched."""
         files = self.files
         for source in sources:
             if reason := files.refusal(source):
@@ -71,6 +73,9 @@ class Writer:
         if dry_run:
             self._output.replaced()
             return
+        shares = list(map(files.ordered, shares))
+        if expect:
+            expect([source.name for share in shares for source, _ in share])
         with self._output as output:
             files.write(output, shares, metadata)
 

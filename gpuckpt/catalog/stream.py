@@ -7,30 +7,10 @@ import numpy as np
 from ..core.dtypes import DType, HostArray
 from ..core.errors import CheckpointError
 from ..storage.files import FileView
-from . import Extent
+from .extent import UNCHECKED, Extent
 
 STEP = 1 << 18  # bytes decoded at a time; their temporaries then stay in the processor's cache
 _REMOTE_STEP = 4 << 20
-
-
-def checksum_error(extent: Extent, found: int) -> CheckpointError:
-    return extent.file.error(
-        f"checksum mismatch in bytes {extent.offset:,} to {extent.offset + extent.size:,} "
-        f"(stored {extent.checksum:08x}, computed {found:08x}); the file is damaged or comes "
-        "from another save, so copy or download the checkpoint again"
-    )
-
-
-def read_whole(extent: Extent, verify: bool = True) -> bytes:
-    """Return an extent's bytes, checked and inflated."""
-    stored = extent.file.read(extent.offset, extent.size)
-    if (
-        verify
-        and extent.checksum is not None
-        and (found := extent.crc.update(stored, 0)) != extent.checksum
-    ):
-        raise checksum_error(extent, found)
-    return extent.inflate(stored) if extent.inflate else stored
 
 
 class Stream:
@@ -39,8 +19,8 @@ class Stream:
     def __init__(self, extent: Extent, verify: bool) -> None:
         self._extent, self.verify = extent, verify
         self._data: bytes | FileView
-        if extent.inflate:
-            self._data, self._hashing = read_whole(extent, verify), False
+        if extent.codec.inflate:
+            self._data, self._hashing = extent.read(verify), False
         else:
             self._data = FileView(
                 extent.file,
@@ -48,37 +28,39 @@ class Stream:
                 extent.size,
                 _REMOTE_STEP if extent.file.remote else STEP,
             )
-            self._hashing = verify and extent.checksum is not None
-        self._position = self._crc = 0
+            self._hashing = verify and extent.checksum != UNCHECKED
+        self.position = self._crc = 0
         self.left = 0  # bytes of the current piece that are not yet taken
 
     def enter(self, offset: int, size: int) -> None:
         """Move forward to a piece."""
-        self.left = offset - self._position
+        self.left = offset - self.position
         while self._hashing and self.left:
             self.take(min(self.left, STEP))
-        self._position, self.left = offset, size
+        self.position, self.left = offset, size
 
     def peek(self, size: int) -> bytes:
         """Return the next `size` bytes of the piece, or as many as it has."""
-        return self._data[self._position : self._position + min(size, self.left)]
+        return self._data[self.position : self.position + min(size, self.left)]
 
     def take(self, size: int, hashed_as: bytes | None = None) -> bytes:
         """Consume `size` bytes. Some checksums cover a substitute for them, `hashed_as`."""
         if size > self.left:
             raise CheckpointError(f"damaged data: a value needs {size:,} of {self.left:,} bytes")
         data = self.peek(size)
-        self._position += size
+        self.position += size
         self.left -= size
         if self._hashing:
-            self._crc = self._extent.crc.update(data if hashed_as is None else hashed_as, self._crc)
+            self._crc = self._extent.codec.crc.update(
+                data if hashed_as is None else hashed_as, self._crc
+            )
         return data
 
     def finish(self) -> None:
         """Hash the rest of the extent, and compare."""
         self.enter(len(self._data), 0)
-        if self._hashing and self._crc != self._extent.checksum:
-            raise checksum_error(self._extent, self._crc)
+        if self._hashing:
+            self._extent.judge(self._crc)
 
 
 def raw_items(stream: Stream, dtype: DType, count: int, swap: bool = False) -> Iterator[HostArray]:

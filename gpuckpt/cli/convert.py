@@ -2,8 +2,7 @@
 
 import argparse
 
-from ..core.dtypes import FLOATS
-from .terminal import OK, add_filters, add_path, progress_bar
+from .terminal import OK, add_casting, add_filters, add_path, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("tf", "tf-v1", "safetensors"),
         help="default: safetensors if the destination ends so, else tf (V2)",
     )
-    parser.add_argument("--dtype", choices=FLOATS, help="cast the floating-point tensors")
+    add_casting(parser)
     add_filters(parser)
     parser.add_argument("--drop-metadata", action="store_true", help="leave out the metadata")
     parser.add_argument("--shards", type=int, default=1, help="the number of data files")
@@ -52,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             partitions=dict(arguments.partition),
             metadata={} if arguments.drop_metadata else None,
             verify=not arguments.no_verify,
+            allow_overflow=arguments.allow_overflow,
             progress=progress,
             **{name: getattr(arguments, name) for name in same},
         )

@@ -9,7 +9,7 @@ from ..api.comparing import compare
 from ..catalog.sources import Source, reporting
 from ..core.errors import printable
 from ..core.text import counted
-from ..engine.execute import Progress
+from ..engine import Progress
 from ..formats.metadata import significant
 from .terminal import FOUND, OK, add_filters, add_path, progress_bar, without_secrets
 
@@ -34,30 +34,37 @@ def _tolerance(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..api.graph_following import graph_for, has_graph
+    from ..catalog.training_state import of_optimizer
     from ..formats.tensorflow.object_graph import KEY
     from ..mapping.contents import Contents
     from ..mapping.filters import check_patterns, name_filter
+    from ..mapping.matching import Matches
     from ..mapping.rules import as_rules
 
     patterns = arguments.include, arguments.exclude
-    with checkpoint.open(arguments.a) as first, checkpoint.open(arguments.b) as second:
-        rules = as_rules(arguments.rules)
-        made = Contents(first, rules)
-        a, b = made.sources, Contents(second).sources
+    with checkpoint.reading(arguments.a) as first, checkpoint.reading(arguments.b) as second:
+        made, other = (
+            Contents(Matches(first, as_rules(arguments.rules))),
+            Contents(Matches(second, ())),
+        )
+        a, b = made.sources, other.sources
         if KEY in b:  # `convert` keeps the graph's name, whatever the rules say
             a = {KEY if made.report.restored.get(n) == (KEY,) else n: a[n] for n in a}
         check_patterns([*a, *b], first.path, *patterns)
 
         def is_state(name: str) -> bool:
-            described = [c for c in (first, second) if c.catalog.variable(name).node is not None]
-            return any(c.is_optimizer_state(name) for c in described or (first, second))
+            described = [c for c in (first, second) if c.variable(name).node is not None]
+            return any(of_optimizer(c, name) for c in described or (first, second))
 
         skip = name_filter(*patterns, is_state if arguments.drop_optimizer else None)
-        names = [name for name in sorted({*a, *b}) if not skip(name)]
+        names = [name for name in sorted({*a, *b}) if not (skip and skip(name))]
         if KEY in names and KEY in a and KEY in b and has_graph(first) and has_graph(second):
             # The graphs are compared for what they say of these tensors, as `convert` edits them.
-            a[KEY] = graph_for(first, rules, a.keys() & names) or a[KEY]
-            b[KEY] = graph_for(second, (), b.keys() & names) or b[KEY]
+            a[KEY] = graph_for(made.matches, a.keys() & names) or a[KEY]
+            b[KEY] = graph_for(other.matches, b.keys() & names) or b[KEY]
+        compared = [n for n in names if n in a and n in b and a[n].shape == b[n].shape]
+        made.expect(compared)
+        other.expect(compared)
         with progress_bar("diff") as progress:
             findings = list(_findings(names, a, b, arguments, progress))
     for name, text, _ in findings:

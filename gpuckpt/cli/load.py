@@ -5,9 +5,9 @@ import time
 
 from .. import devices
 from ..api import checkpoint
-from ..core.dtypes import FLOATS, Array
+from ..core.dtypes import Array
 from ..core.text import counted, size_text
-from .terminal import OK, add_path, note_inferred, progress_bar
+from .terminal import OK, add_casting, add_path, note_inferred, progress_bar
 from .verify import note_mixing
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_path(parser)
     parser.add_argument("names", nargs="*", help="the tensors to load (default: all)")
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    parser.add_argument("--dtype", choices=FLOATS, help="cast the floating-point tensors")
+    add_casting(parser)
     parser.add_argument("--no-verify", action="store_true", help="skip the checksums")
 
 
@@ -25,7 +25,15 @@ def run(arguments: argparse.Namespace) -> int:
         start = time.perf_counter()
         with checkpoint.open(arguments.path) as ckpt:
             names, verify = arguments.names or None, not arguments.no_verify
-            tensors = ckpt.load(names, device, arguments.dtype, verify, progress=progress)
+            catalog = checkpoint.catalog_of(ckpt)
+            tensors = ckpt.load(
+                names,
+                device,
+                arguments.dtype,
+                verify,
+                allow_overflow=arguments.allow_overflow,
+                progress=progress,
+            )
         seconds = time.perf_counter() - start
     size = sum(map(_size, tensors.values()))
     checked = "absent" if not ckpt.has_checksums else "verified" if verify else "skipped"
@@ -35,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         f"checksums {checked}"
     )
     if checked == "verified":
-        note_mixing(ckpt)
-    note_inferred(ckpt, tensors)
+        note_mixing(catalog)
+    note_inferred(catalog, tensors)
     return OK
 
 

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.graph:
             from ..tf.variables import graph_variables
 
-            variables = graph_variables(ckpt)
+            variables = graph_variables(checkpoint.catalog_of(ckpt))
     if arguments.json:
         tensors = [_record(info) for info in infos]
         for record in tensors if arguments.graph else ():

@@ -26,19 +26,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..mapping.contents import Contents
+    from ..mapping.matching import Matches
     from ..mapping.rules import Rule
 
     name = arguments.name
     rule = Rule(re.escape(name), region=arguments.region)
     with checkpoint.open(arguments.path) as ckpt:
-        info = ckpt[name]
+        info, catalog = ckpt[name], checkpoint.catalog_of(ckpt)
         regions.resolve(arguments.region, info.shape)  # a wrong region is not damage
         size = "" if info.dtype.hasobject else f", {size_text(info.nbytes)}"
         inferred = " (inferred from its slices)" if info.shape_is_inferred else ""
         print(printable(f"{name}: {info.stored_dtype} {list(info.shape)}{inferred}{size}"))
-        print(f"\n{draw(ckpt.catalog, ckpt.entry(name))}\n")
+        print(f"\n{draw(catalog, catalog.row(name))}\n")
         try:
-            source = Contents(ckpt, [rule], lambda other: other != name, whole=False).sources[name]
+            matches = Matches(catalog, [rule], lambda other: other != name)
+            source = Contents(matches, whole=False).sources[name]
             print(_values(source, _MANY if arguments.region else _FEW))
             if not source.dtype.numpy.hasobject and math.prod(source.shape) > 1:
                 print(f"\n{_statistics(source)}")

@@ -6,10 +6,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from ..api.checkpoint import Checkpoint
+from ..catalog import Catalog
+from ..core.dtypes import FLOATS
 from ..core.errors import printable
 from ..core.text import counted
-from ..engine.execute import Progress
+from ..engine import Progress
 
 OK, FOUND, COULD_NOT_RUN = 0, 1, 2
 
@@ -36,13 +37,19 @@ def without_secrets(text: str) -> str:
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 
+def add_casting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=FLOATS, help="cast the floating-point tensors")
+    text = "let a value that is too large for --dtype become infinite"
+    parser.add_argument("--allow-overflow", action="store_true", help=text)
+
+
 def complain(message: object) -> None:
     # A URL can arrive where none is expected, as a tensor's name or a rules file.
     print(f"gpuckpt: {printable(without_secrets(str(message)))}", file=sys.stderr)
 
 
-def note_inferred(ckpt: Checkpoint, names: Iterable[str]) -> None:
-    if inferred := sum(map(ckpt.catalog.is_inferred, names)):
+def note_inferred(catalog: Catalog, names: Iterable[str]) -> None:
+    if inferred := sum(map(catalog.is_inferred, names)):
         print(f"{counted(inferred, 'shape')} inferred: a lost last shard would not show")
 
 

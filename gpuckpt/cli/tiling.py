@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from ..catalog import Catalog, Entry
+from ..catalog import Catalog
 from ..core import geometry
 from ..core.errors import CheckpointError
 from ..core.geometry import Box
@@ -14,14 +14,15 @@ from ..core.text import counted, table
 _MOST = 12  # bands along an axis, and slices in the legend
 
 
-def draw(catalog: Catalog, entry: Entry) -> str:
-    numbered = sorted((box, index) for index, box in enumerate(entry.boxes) if geometry.volume(box))
+def draw(catalog: Catalog, row: int) -> str:
+    kind = catalog.kind_at(row)
+    numbered = sorted((box, index) for index, box in enumerate(kind.boxes) if geometry.volume(box))
     boxes = [box for box, _ in numbered]
     parts = [counted(len(boxes), "slice")]
-    if entry.shape and 0 not in entry.shape and boxes != [geometry.whole(entry.shape)]:
-        parts.append(_picture(entry.shape, boxes))
+    if kind.shape and 0 not in kind.shape and boxes != [geometry.whole(kind.shape)]:
+        parts.append(_picture(kind.shape, boxes))
     legend = [
-        (number, geometry.describe(box), _home(catalog, entry, index))
+        (number, geometry.describe(box), _home(catalog, row, index))
         for number, (box, index) in enumerate(numbered[: 2 * _MOST])
     ]
     parts.append(table(legend, right=[0]))
@@ -30,9 +31,9 @@ def draw(catalog: Catalog, entry: Entry) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _home(catalog: Catalog, entry: Entry, index: int) -> str:
+def _home(catalog: Catalog, row: int, index: int) -> str:
     try:
-        return os.path.basename(catalog.locate(entry, index).extent.file.path)
+        return os.path.basename(catalog.piece(row, index).extent.file.path)
     except CheckpointError as error:
         return f"{os.path.basename(error.file or '')} (unreadable)"
 

@@ -3,7 +3,7 @@
 import argparse
 
 from ..api import checkpoint
-from ..api.checkpoint import Checkpoint
+from ..catalog import Catalog
 from ..core.errors import CheckpointError, NotFoundError, printable
 from ..core.text import counted
 from ..storage import hub_cache
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         with checkpoint.open(arguments.path) as ckpt, progress_bar("verify") as progress:
+            catalog = checkpoint.catalog_of(ckpt)
             ckpt.verify(progress=progress)
     except NotFoundError:
         raise
@@ -24,29 +25,31 @@ def run(arguments: argparse.Namespace) -> int:
         print(*error.problems, sep="\n")
         print(f"DAMAGED: {counted(len(error.problems), 'problem')}")
         return FOUND
-    print(f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {_checked(ckpt)}")
-    note_mixing(ckpt)
-    note_inferred(ckpt, ckpt)
+    print(
+        f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {_checked(catalog)}"
+    )
+    note_mixing(catalog)
+    note_inferred(catalog, ckpt)
     return OK
 
 
-def note_mixing(ckpt: Checkpoint) -> None:
-    if ckpt.catalog.may_mix_saves:
+def note_mixing(catalog: Catalog) -> None:
+    if catalog.may_mix_saves:
         print(
-            f"Not checked: that its {len(ckpt.catalog.files):,} files come from the same save, "
+            f"Not checked: that its {len(catalog.files):,} files come from the same save, "
             "which the format does not record"
         )
 
 
-def _checked(ckpt: Checkpoint) -> str:
-    files = ckpt.catalog.files
+def _checked(catalog: Catalog) -> str:
+    files = catalog.files
     hashed = sum(hub_cache.promised_digest(file) is not None for file in files)
     if not hashed:
-        if ckpt.has_checksums:
+        if catalog.has_checksums:
             return "structure and checksums"
         return "structure only, as it was saved without checksums"
     digests = f"the Hugging Face cache's SHA-256 of {hashed:,} of {counted(len(files), 'file')}"
-    if ckpt.has_checksums:
+    if catalog.has_checksums:
         return f"structure, checksums and {digests}"
     rest = "; the values in the others have no checksums" if hashed < len(files) else ""
     return f"structure and {digests}{rest}"

@@ -29,7 +29,7 @@ def mask(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def unmask(stored: int) -> int:
+def unmask(stored: Any) -> Any:
     rotated = (stored - _MASK_DELTA) & 0xFFFFFFFF
     return (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
 

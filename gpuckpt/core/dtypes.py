@@ -1,6 +1,7 @@
 """The one table of element types."""
 
-import math
+import contextlib
+import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ NumpyDType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = npt.NDArray[Any]
 Array: TypeAlias = Any  # a numpy or a CuPy array; CuPy is optional, so it cannot be named here
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")  # by their largest values
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +31,6 @@ class DType:
     @cached_property
     def numpy(self) -> NumpyDType:
         return numpy_dtype(self.held_as or self.name)
-
-    def plain_size(self, shape: tuple[int, ...]) -> int:
-        """Return the bytes of an array that is stored as it is held, or 0 if this type is not."""
-        return 0 if self.bits or self.numpy.hasobject else math.prod(shape) * self.numpy.itemsize
 
 
 TABLE = (
@@ -115,6 +112,18 @@ def cast_target(like: npt.DTypeLike | None) -> NumpyDType | None:
     return dtype
 
 
-def after_cast(stored: NumpyDType, cast: NumpyDType | None) -> NumpyDType:
-    """Return the type of a result under `dtype=cast`, which leaves other than floats alone."""
-    return cast if cast is not None and is_float(stored) else stored
+@cache
+def may_overflow(source: NumpyDType, target: NumpyDType) -> bool:
+    """Say whether a cast between two of the four floats can make a finite value infinite."""
+    return FLOATS.index(target.name) < FLOATS.index(source.name)
+
+
+def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
+    """Return `value` as one item of `dtype`, or None if that would do more than round it."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        item = np.array([value], dtype)
+        rounded = "float" in dtype.name or dtype.kind == "c"
+        if np.isfinite(item[0]) == np.isfinite(value) if rounded else item[0] == value:
+            return None if dtype.hasobject else item
+    return None

@@ -1,5 +1,6 @@
 """The exceptions, and the escaping that keeps text from a file inert when it is printed."""
 
+import copy
 import difflib
 import functools
 import re
@@ -66,6 +67,10 @@ class CheckpointError(Exception):
         self.file = file if self.file is None else self.file
         self.tensor = tensor if self.tensor is None else self.tensor
         return self
+
+    def copy(self) -> Self:
+        """Return a stored error afresh, so that raising it leaves the stored one as it is."""
+        return copy.copy(self)
 
     def detached(self) -> Self:
         """Drop the traceback, and all that it keeps alive, so that the error can be stored."""

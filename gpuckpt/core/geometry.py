@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import random
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -69,54 +67,31 @@ def span(shape: Shape, strides: Shape, itemsize: int) -> int:
     return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
-def split(
-    box: Box, strides: Shape, itemsize: int, limit: int, gap: float = math.inf
-) -> Iterator[Box]:
-    """Cut a box of a row-major array into parts, in storage order.
-
-    No part spans more than `limit` bytes, or skips more than `gap` bytes between two elements.
-    """
-    if 0 in shape_of(box):
-        return
-    inner = itemsize
-    for axis in reversed(range(len(box))):
-        (start, stop), stride = box[axis], strides[axis]
-        step = 1 if stride - inner > gap else 1 + max(0, limit - inner) // stride
-        if step < stop - start:
-            break
-        inner += (stop - start - 1) * stride
-    else:
-        yield box
-        return
-    if step >= 64:
-        step -= step % 16  # keeps every part as well aligned as the first
-    for outer in itertools.product(*(range(*bounds) for bounds in box[:axis])):
-        fixed = tuple((index, index + 1) for index in outer)
-        for first in range(start, stop, step):
-            yield (*fixed, (first, min(first + step, stop)), *box[axis + 1 :])
-
-
 def blocks(box: Box, itemsize: int, limit: int) -> Iterable[Box]:
     """Cut a box into parts that hold at most `limit` bytes, in row-major order."""
     shape = shape_of(box)
-    if 0 < math.prod(shape) * itemsize <= limit:
-        return (box,)
-    return split(box, row_major(shape, itemsize), itemsize, limit)
+    size = math.prod(shape) * itemsize
+    if size <= limit or not box:
+        return (box,) if size else ()
+    strides = row_major(shape, itemsize)
+    axis = next((axis for axis, stride in enumerate(strides) if stride <= limit), len(box) - 1)
+    (start, stop), step = box[axis], max(1, limit // strides[axis])
+    if step >= 64:
+        step -= step % 16  # keeps every part as well aligned as the first
+    return (
+        (
+            *((index, index + 1) for index in outer),
+            (first, min(first + step, stop)),
+            *box[axis + 1 :],
+        )
+        for outer in itertools.product(*itertools.starmap(range, box[:axis]))
+        for first in range(start, stop, step)
+    )
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     """Return the order of axes that undoes `order`."""
     return tuple(map(order.index, range(len(order))))
-
-
-def split_stored(box: Box, strides: Shape, itemsize: int, limit: int, gap: float) -> Iterator[Box]:
-    """Like `split`, for an array whose axes may be stored in any order."""
-    order = sorted(range(len(box)), key=lambda axis: -strides[axis])
-    if order == sorted(order):
-        return split(box, strides, itemsize, limit, gap)
-    moved = tuple(box[axis] for axis in order), tuple(strides[axis] for axis in order)
-    back = inverse(order)
-    return (tuple(part[i] for i in back) for part in split(*moved, itemsize, limit, gap))
 
 
 def self_overlapping(shape: Shape, strides: Shape, itemsize: int) -> bool:
@@ -155,39 +130,3 @@ def grid(shape: Shape, parts: Shape) -> Iterator[Box]:
         edges = [i * (size // count) + min(i, size % count) for i in range(count + 1)]
         axes.append(list(itertools.pairwise(edges)))
     return itertools.product(*axes)
-
-
-def find_fault(region: Box, boxes: Sequence[Box]) -> tuple[Box, int] | None:
-    """Find a part of `region` that `boxes` do not cover exactly once.
-
-    Returns that part and the number of boxes on it, or None if the cover is exact.
-    """
-    inside = [shared for box in boxes if (shared := intersect(box, region)) is not None]
-    if not volume(region) or _tiles(region, inside):
-        return None
-    for axis, (start, stop) in enumerate(region):
-        edges = sorted({edge for box in inside for edge in box[axis]} - {start, stop})
-        if edges:
-            middle = edges[len(edges) // 2]
-            low = (*region[:axis], (start, middle), *region[axis + 1 :])
-            high = (*region[:axis], (middle, stop), *region[axis + 1 :])
-            return find_fault(low, inside) or find_fault(high, inside)
-    return region, len(inside)
-
-
-def _tiles(region: Box, boxes: Sequence[Box]) -> bool:
-    """Test for an exact cover in linear time, whatever the boxes' arrangement.
-
-    Boxes tile a region exactly when their volumes add up to its volume however each axis is
-    stretched. That is a polynomial identity in the edges' positions, so trying it with random
-    96-bit positions accepts a faulty cover with a chance under 2**-90 (Schwartz-Zippel).
-    """
-    if len(boxes) < 2:
-        return list(boxes) == [region]
-    draw = partial(random.SystemRandom().getrandbits, 96)
-    positions: list[dict[int, int]] = [defaultdict(draw) for _ in region]
-
-    def stretched(box: Box) -> int:
-        return math.prod(at[stop] - at[start] for at, (start, stop) in zip(positions, box))
-
-    return sum(map(stretched, boxes)) == stretched(region)

@@ -1,4 +1,4 @@
-"""Turns a `device=` argument, or an array, into its backend. CuPy is imported only on demand."""
+"""Turns a `device=` argument, or an array, into its device. CuPy is imported only on demand."""
 
 import os
 import re
@@ -12,12 +12,14 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.errors import DeviceError
 from . import nvml
-from .base import Backend
+from .base import Device
 from .host import HOST
 
+__all__ = ["HOST", "Device", "choose", "forced", "gpu_bus_ids", "is_cupy", "owner"]
 
-def choose(device: str) -> Backend:
-    """Return the backend for "auto", "cpu", "cuda" or "cuda:N"."""
+
+def choose(device: str) -> Device:
+    """Return the device for "auto", "cpu", "cuda" or "cuda:N"."""
     origin = "device"
     if device == "auto":
         device, origin = forced(), "GPUCKPT_DEVICE"
@@ -39,8 +41,8 @@ def forced() -> str:
     return os.environ.get("GPUCKPT_DEVICE") or "auto"
 
 
-def owner(array: Array) -> Backend:
-    """Return the backend that holds a numpy or CuPy array."""
+def owner(array: Array) -> Device:
+    """Return the device that holds a numpy or CuPy array."""
     if isinstance(array, np.ndarray):
         return HOST
     if not is_cupy(array):
@@ -65,7 +67,9 @@ def _cupy() -> Any:
         import cupy
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            raise DeviceError(f"CuPy is not installed; run {nvml.install_command()}") from None
+            from .installing import install_command
+
+            raise DeviceError(f"CuPy is not installed; run {install_command()}") from None
         hint = "; set CUPY_CACHE_DIR to a writable folder" if isinstance(error, OSError) else ""
         raise DeviceError(f"CuPy fails to import: {error}{hint}") from error
     try:
@@ -84,12 +88,12 @@ def _cuda_process() -> int:
 
 
 @cache
-def _cuda(index: int) -> Backend:
+def _cuda(index: int) -> Device:
     if index >= (count := _cupy().cuda.runtime.getDeviceCount()):
         raise DeviceError(f"there is no cuda:{index}; CUDA sees {count} device(s)")
-    from .cuda import CudaBackend
+    from .cuda import CudaDevice
 
-    return CudaBackend(index)
+    return CudaDevice(index)
 
 
 @cache

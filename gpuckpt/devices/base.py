@@ -1,98 +1,119 @@
-"""What the executor needs from a device."""
+"""What the engine needs from a device, and from whoever owns the memory there."""
 
-import math
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from ..core.columns import Column
 from ..core.dtypes import Array, HostArray, NumpyDType
 from ..core.geometry import Shape
-from ..engine.plan import Copy, Segment
+from ..core.limits import Limits
+from .patterns import Pattern
 
 Spec: TypeAlias = tuple[Shape, NumpyDType]
+# A pattern, the addresses of its source and its target, the block of memory that the target lies
+# in, and the tensor's row. There is one for each slice, so it is a bare tuple.
+Move: TypeAlias = tuple[Pattern, int, int, int, int]
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-_ALONE = 2 << 20
-SLAB = 4 << 20
+class CastOverflowError(Exception):
+    """A finite value of the tensor in this row has become infinite."""
+
+    def __init__(self, tensor: int) -> None:
+        super().__init__(tensor)
+        self.tensor = tensor
+
+
+class Allocator(ABC):
+    """Where results and staging come from: a device's own library, or a framework."""
+
+    @abstractmethod
+    def empty(self, specs: Sequence[Spec]) -> tuple[list[Any], Column]:
+        """Return new contiguous arrays, which are not initialised, and their addresses."""
+
+    def stream(self) -> int | None:
+        """Return the CUDA stream whose earlier work may still use this memory, if there is one."""
+        return None
+
+
+class Packer(Allocator):
+    """An allocator whose small results can share a block, so that calls follow bytes."""
+
+    @abstractmethod
+    def views(self, block: Any, specs: Sequence[Spec], offsets: Sequence[int]) -> list[Any]:
+        """Return contiguous arrays that begin at the given bytes of a block from `empty`."""
+
+
+class Work(NamedTuple):
+    """What a run is about to ask of a device."""
+
+    patterns: Mapping[Pattern, int]  # how many moves have each
+    rows: HostArray  # for remapped axes
+    lanes: int
+    slot_bytes: int
+    allocator: Allocator
+    allow_overflow: bool
 
 
 class Lane(ABC):
-    """One worker's way to the device. The worker's thread enters it for as long as it works."""
+    """One worker's way to one device. Only that worker's thread calls it.
 
-    def __enter__(self) -> None:
-        return None
+    A worker fills its slots in turn, so that it reads into one while another is on its way.
+    """
 
-    def __exit__(self, *exception: object) -> None:
-        return None
+    def reclaim(self, turn: int) -> None:  # noqa: B027
+        """Wait until the slot of this turn can be filled again."""
 
-    @abstractmethod
-    def buffers(self, segments: Sequence[Segment]) -> list[HostArray]:
-        """Return a contiguous, aligned buffer for each segment of a chunk."""
-
-    @abstractmethod
-    def deliver(self, segments: Sequence[Segment], buffers: Sequence[HostArray]) -> None:
-        """Make the segments' copies, now that the latest buffers are filled."""
+    def follow(self) -> None:  # noqa: B027
+        """Order later moves after the work that the memory's owner has queued so far."""
 
     @abstractmethod
-    def put(self, values: HostArray, copies: Sequence[Copy]) -> None:
-        """Make copies out of decoded values, which are no larger than a chunk."""
+    def deliver(self, moves: Sequence[Move], slot: int, turn: int) -> None:
+        """Start moves out of the slot at an address. This may raise CastOverflowError."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait until all moves are done. This too may raise CastOverflowError."""
+
+    def close(self) -> None:  # noqa: B027
+        """Wait until nothing uses the slots or the targets, whatever has gone wrong."""
 
 
-class Backend(ABC):
-    """A device. There is one object for each."""
+class Session(ABC):
+    """What the lanes of one run share on one device. It must outlive them."""
+
+    @abstractmethod
+    def lane(self, number: int) -> Lane:
+        """Open a lane, on its worker's thread."""
+
+
+class Device(Packer):
+    """There is one object for each."""
 
     name: str
-    chunk_bytes: int
-    workers: int
-    slots: int  # chunks of host memory that a lane holds
-    alignment: int  # of results, in bytes
+    limits: Limits
+    slots: int  # how many a worker needs to keep the device busy
+
+    def is_current(self) -> bool:
+        """Say whether this thread can serve the device without changing any state of its own."""
+        return True
 
     @abstractmethod
-    def allocate(self, specs: Sequence[Spec]) -> list[Array]:
-        """Return uninitialised, contiguous arrays."""
+    def prepare(self, work: Work) -> Session:
+        """Get ready for a run, on the caller's thread."""
 
     @abstractmethod
-    def views(self, flat: Array, shapes: Sequence[Shape], starts: HostArray) -> list[Array]:
-        """Return contiguous arrays that begin at the given elements of a flat one."""
+    def take_slot(self, size: int) -> HostArray:
+        """Return aligned host memory that suits this device, on a thread that has a lane."""
 
-    @abstractmethod
-    def lanes(self, count: int, limit: int) -> AbstractContextManager[Sequence[Lane]]:
-        """Provide lanes for chunks of up to `limit` bytes. Leaving waits for all their copies."""
+    def return_slots(self, slots: Sequence[HostArray]) -> None:
+        """Take back slots that no lane uses any more."""
 
     @abstractmethod
     def fetch(self, array: Array) -> HostArray:
         """Return an array of any strides as contiguous host memory, perhaps without a copy."""
 
-    @abstractmethod
-    def upload(self, array: HostArray) -> Array:
-        """Return a flat host array, which is not empty, on the device."""
+    def shortage(self, needed: int) -> MemoryError:
+        return MemoryError(f"cannot allocate {needed:,} bytes of host memory")
 
-
-def nbytes(spec: Spec) -> int:
-    return math.prod(spec[0]) * spec[1].itemsize
-
-
-def pack(specs: Sequence[Spec], alignment: int) -> tuple[list[int], list[tuple[int, int]]]:
-    """Lay arrays out in blocks. Returns the blocks' sizes and each array's (block, offset).
-
-    Allocations then follow bytes and not the number of tensors. A large array has a block to
-    itself, so that dropping it frees its memory.
-    """
-    sizes: list[int] = []
-    places = []
-    slab = -1
-    for spec in specs:
-        size = nbytes(spec)
-        if size >= _ALONE:
-            places.append((len(sizes), 0))
-            sizes.append(size)
-            continue
-        if slab < 0 or sizes[slab] >= SLAB:
-            slab = len(sizes)
-            sizes.append(0)
-        places.append((slab, sizes[slab]))
-        sizes[slab] += size + -size % alignment
-    return sizes, places
+    def __repr__(self) -> str:
+        return self.name

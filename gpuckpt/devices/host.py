@@ -1,21 +1,26 @@
-"""The numpy backend, which is also the specification of the CUDA one."""
+"""The numpy device, which is also the specification of the CUDA one."""
 
 import contextlib
+import math
 import mmap
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from ..core import memory
+from ..core.columns import Column
 from ..core.dtypes import Array, HostArray
-from ..core.geometry import Shape
-from ..engine.plan import SEGMENT_ALIGNMENT, Copy, Remapped, Segment, room_for
-from .base import CORES, Backend, Lane, Spec, pack
+from ..core.limits import CORES, Limits
+from .base import CastOverflowError, Device, Lane, Move, Session, Spec, Work
 from .host_copy import assign
+from .patterns import Pattern
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
-_FEW = 1 << 16
-_BYTE = np.dtype(np.uint8)
+_SMALL = 1 << 15  # below this, a cast takes less time than the call that makes it
+_TOGETHER = 1 << 18  # bytes of small tensors that are cast by one call, and stay in the cache
 
 
 def _memory(size: int) -> HostArray:
@@ -31,7 +36,7 @@ def _memory(size: int) -> HostArray:
     try:
         pages = mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE)
     except OSError:
-        raise MemoryError(f"cannot allocate {size:,} bytes of host memory") from None
+        raise MemoryError from None
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % alignment
     with contextlib.suppress(OSError):  # a kernel may be built without them
@@ -39,85 +44,130 @@ def _memory(size: int) -> HostArray:
     return block[start:]
 
 
-def _assign(buffer: HostArray, copies: Sequence[Copy]) -> None:
-    for target, dtype, offset, strides in copies:
-        source = np.ndarray(target.shape, dtype, buffer, offset, strides)
-        if isinstance(target, Remapped):
-            (kept,) = np.nonzero(target.rows >= 0)
-            moved, lead = source.take(kept, target.axis), (slice(None),) * target.axis
-            if dtype != target.dtype:
-                moved, stored = np.empty(moved.shape, target.dtype), moved
-                assign(moved, stored)
-            target.array[(*lead, target.rows[kept])] = moved
-        else:
-            assign(target, source)
+class _HostLane(Lane, Session):
+    """It has no state, so all workers share one."""
+
+    def __init__(self, work: Work) -> None:
+        self._rows, self._checked = work.rows, not work.allow_overflow
+
+    def lane(self, number: int) -> Lane:
+        return self
+
+    def deliver(self, moves: Sequence[Move], slot: int, turn: int) -> None:
+        small: list[Move] = []
+        for move in moves:
+            pattern = move[0]
+            if pattern.span >= _SMALL or pattern.source_type == pattern.target_type:
+                self._move(move)
+                continue
+            if small and not _joins(small[0], move):
+                self._cast_together(small)
+                small = []
+            small.append(move)
+        self._cast_together(small)
+
+    def _move(self, move: Move) -> None:
+        pattern, source_address, target_address, _, tensor = move
+        shape = pattern.shape
+        source = memory.view(source_address, shape, pattern.source_type, pattern.source_strides)
+        try:
+            if pattern.remap:
+                self._remap(pattern, source, target_address)
+            else:
+                target = memory.view(
+                    target_address, shape, pattern.target_type, pattern.target_strides
+                )
+                assign(target, source, self._checked)
+        except FloatingPointError:
+            raise CastOverflowError(tensor) from None
+
+    def _remap(self, pattern: Pattern, source: HostArray, address: int) -> None:
+        assert pattern.remap
+        axis, first = pattern.remap
+        rows = self._rows[first : first + pattern.shape[axis]]
+        (kept,) = np.nonzero(rows >= 0)
+        if not kept.size:
+            return
+        moved = source.take(kept, axis)
+        if pattern.source_type != pattern.target_type:
+            moved, stored = np.empty(moved.shape, pattern.target_type), moved
+            assign(moved, stored, self._checked)
+        shape = (*pattern.shape[:axis], int(rows.max()) + 1, *pattern.shape[axis + 1 :])
+        target = memory.view(address, shape, pattern.target_type, pattern.target_strides)
+        target[(slice(None),) * axis + (rows[kept],)] = moved
+
+    def _cast_together(self, moves: list[Move]) -> None:
+        """Cast the stretch of the slot that some small moves come from, and then only copy."""
+        cast = self._cast_stretch(moves) if len(moves) > 3 else None
+        if cast is None:
+            for move in moves:
+                self._move(move)
+            return
+        first, start = moves[0][:2]
+        dtype, narrow, wide = cast.dtype, cast.itemsize, first.source_type.itemsize
+        cast = cast.view(np.uint8)
+        for pattern, source, target, _, _ in moves:
+            offset = (source - start) // wide * narrow
+            strides = _scaled(pattern.source_strides, narrow, wide)
+            values = np.ndarray(pattern.shape, dtype, cast, offset, strides)
+            memory.view(target, pattern.shape, dtype, pattern.target_strides)[...] = values
+
+    def _cast_stretch(self, moves: list[Move]) -> HostArray | None:
+        first, start = moves[0][:2]
+        stop = max([source + pattern.span for pattern, source, _, _, _ in moves])
+        stored = memory.view(
+            start, ((stop - start) // first.source_type.itemsize,), first.source_type
+        )
+        cast = np.empty(stored.shape, first.target_type)
+        try:
+            assign(cast, stored, self._checked)
+        except FloatingPointError:
+            return None  # the bytes between the moves may be to blame
+        return cast
 
 
-class _HostLane(Lane):
-    def __init__(self, limit: int) -> None:
-        self._size = room_for(limit)
-        self._staging = np.empty(0, np.uint8)
-
-    def buffers(self, segments: Sequence[Segment]) -> list[HostArray]:
-        buffers = []
-        used = 0
-        for _, size, _, _, copies in segments:
-            if copies and copies[0].strides is None:
-                target, dtype, _, _ = copies[0]
-                if (
-                    dtype == target.dtype
-                    and not isinstance(target, Remapped)
-                    and target.flags.c_contiguous
-                ):
-                    buffers.append(target)  # read straight into the result
-                    continue
-            if used + size > len(self._staging):
-                # Often only a header is staged, which is not worth clearing a huge page for.
-                few = used + size <= _FEW
-                self._staging, used = _memory(_FEW if few else self._size), 0
-            buffers.append(self._staging[used : used + size])
-            used += size + -size % SEGMENT_ALIGNMENT
-        return buffers
-
-    def deliver(self, segments: Sequence[Segment], buffers: Sequence[HostArray]) -> None:
-        for segment, buffer in zip(segments, buffers):
-            if segment.copies and buffer is not segment.copies[0].target:
-                _assign(buffer, segment.copies)
-
-    def put(self, values: HostArray, copies: Sequence[Copy]) -> None:
-        _assign(values, copies)
+def _joins(first: Move, move: Move) -> bool:
+    ours, theirs = first[0], move[0]
+    return (
+        0 <= move[1] - first[1] < _TOGETHER
+        and ours.source_type == theirs.source_type
+        and ours.target_type == theirs.target_type
+        and not (ours.remap or theirs.remap)
+    )
 
 
-class HostBackend(Backend):
+@lru_cache(maxsize=1024)
+def _scaled(strides: tuple[int, ...], new: int, old: int) -> tuple[int, ...]:
+    return tuple(stride // old * new for stride in strides)
+
+
+class HostDevice(Device):
     name = "cpu"
     # Two huge pages: smaller chunks make threads fault on the same page, and larger ones leave
     # the cache before they are hashed.
-    chunk_bytes = 4 << 20
-    workers = min(CORES, 16)
+    limits = Limits(chunk=4 << 20, workers=min(CORES, 16), alignment=_ALIGNMENT)
     slots = 1
-    alignment = _ALIGNMENT
 
-    def allocate(self, specs: Sequence[Spec]) -> list[Array]:
-        sizes, places = pack([((), _BYTE) if s[1].hasobject else s for s in specs], _ALIGNMENT)
-        blocks = [_memory(size) for size in sizes]
-        return [
-            np.empty(shape, dtype) if dtype.hasobject else np.ndarray(shape, dtype, blocks[i], at)
-            for (shape, dtype), (i, at) in zip(specs, places)
+    def empty(self, specs: Sequence[Spec]) -> tuple[list[Any], Column]:
+        arrays = [
+            np.empty(shape, dtype)
+            if dtype.hasobject
+            else np.ndarray(shape, dtype, _memory(math.prod(shape) * dtype.itemsize))
+            for shape, dtype in specs
         ]
+        return arrays, memory.addresses(arrays)
 
-    def views(self, flat: Array, shapes: Sequence[Shape], starts: HostArray) -> list[Array]:
-        dtype, memory = flat.dtype, flat.view(np.uint8)
-        offsets = (starts * flat.itemsize).tolist()
-        return [np.ndarray(shape, dtype, memory, at) for shape, at in zip(shapes, offsets)]
+    def views(self, block: Any, specs: Sequence[Spec], offsets: Sequence[int]) -> list[Any]:
+        return [np.ndarray(shape, dtype, block, at) for (shape, dtype), at in zip(specs, offsets)]
 
-    def lanes(self, count: int, limit: int) -> contextlib.nullcontext[Sequence[Lane]]:
-        return contextlib.nullcontext([_HostLane(limit) for _ in range(count)])
+    def prepare(self, work: Work) -> Session:
+        return _HostLane(work)
+
+    def take_slot(self, size: int) -> HostArray:
+        return _memory(size)
 
     def fetch(self, array: Array) -> HostArray:
         return np.asarray(array, order="C")
 
-    def upload(self, array: HostArray) -> Array:
-        return array
 
-
-HOST = HostBackend()
+HOST = HostDevice()

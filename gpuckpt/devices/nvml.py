@@ -38,10 +38,10 @@ def driver_version() -> str | None:
     return version
 
 
-def install_command() -> str:
-    """Return the command that installs the CuPy that suits the driver."""
-    major = 12 if (_ask("nvmlSystemGetCudaDriverVersion") or 13000) < 13000 else 13
-    return f"`pip install cupy-cuda{major}x 'cuda-toolkit[nvrtc,cudart]=={major}.*'`"
+def cuda_major() -> int | None:
+    """Return the newest major version of CUDA that the driver supports."""
+    version: int | None = _ask("nvmlSystemGetCudaDriverVersion")
+    return version and version // 1000
 
 
 def gpus() -> list[Gpu]:

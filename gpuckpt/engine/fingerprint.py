@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..catalog import Catalog, encode_name
+from ..catalog import UNCHECKED, Catalog, encode_name
 from ..core import geometry
 from ..core.errors import CheckpointError
 from ..storage.files import File
@@ -97,14 +97,15 @@ def _fraction(number: int) -> float:
 
 
 def _in_tensor(catalog: Catalog, names: Sequence[str], place: int) -> int:
-    entry = catalog.entry(names[place % len(names)])
-    described = zlib.crc32(repr((entry.shape, entry.dtype.name)).encode())
-    indices = [index for index, box in enumerate(entry.boxes) if geometry.volume(box)]
+    row = catalog.names[names[place % len(names)]]
+    kind = catalog.kind_at(row)
+    described = zlib.crc32(repr((kind.shape, kind.dtype.name)).encode())
+    indices = [index for index, box in enumerate(kind.boxes) if geometry.volume(box)]
     if not indices:
         return described
     number, within = divmod(_fraction(place) * len(indices), 1)
-    extent = catalog.locate(entry, indices[int(number)]).extent
-    if extent.checksum is not None:
+    extent = catalog.piece(row, indices[int(number)]).extent
+    if extent.checksum != UNCHECKED:
         return described ^ extent.checksum
     return described ^ _sample(extent.file, extent.offset, extent.size, int(within * extent.size))
 

@@ -1,298 +1,289 @@
-"""Decide what to read and where it goes.
+"""The second half of planning: from moves to jobs in file order. None of it reads a file.
 
-`select` checks a request against the catalog, before anything is allocated. `Plan` then turns
-requests into jobs without any I/O. It makes them on demand, so its memory does not grow with
-the number of bytes.
+    extent    |------------ one checksum -------------|    |--- another ---|
+    segments  | hashed only | moves' bytes | hashed   |gap | moves' bytes  |
+    chunk     |------ one read, or several: one slot's worth of work ------|
+
+Each segment is read into a buffer of its own: straight into its target if that is on the host and
+has the same layout, and else into an aligned place in the worker's slot.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from ..catalog import Catalog, Entry, Extent, Piece
-from ..core import geometry
-from ..core.dtypes import Array, NumpyDType
-from ..core.errors import CheckpointError
-from ..core.geometry import Box, Shape
+import numpy as np
+
+from ..core.columns import Column, Table, changes, column, counting
+from ..core.dtypes import HostArray
+from ..devices import HOST
+from ..devices.patterns import Pattern
 from ..storage.files import MAX_BUFFERS, File
+from .moves import Draft, Moves
 
-# Reading through a gap of this size costs less than a second system call.
-JOIN_GAP = 1 << 14
-_REMOTE_JOIN_GAP = 1 << 20  # or than a second request
-SEGMENT_ALIGNMENT = 16  # the widest item, and the widest access of the kernel
-
-
-class Selection(NamedTuple):
-    """A region of a tensor, with the pieces that cover each of its elements once."""
-
-    entry: Entry
-    region: Box
-    pieces: list[Piece]
+# What follows the hashing of a segment, where it is not a comparison with the extent's checksum.
+UNHASHED, CONTINUES, PARTIAL = -1, -2, -3
+SLOT = -1  # in place of a block
 
 
-# A selection and the array of the region's shape that receives it, or None to only verify it.
-# The array is any strided view, so a permutation or a placement needs no more than a view.
-Request: TypeAlias = tuple[Selection, Array | None]
+@dataclass(eq=False, repr=False)
+class Segments(Table):
+    position: Column  # in the file
+    size: Column
+    extent: Column
+    expected: Column  # the checksum of the segments up to here, or one of the three constants
+    block: Column
+    offset: Column  # within the block
 
 
-class Remapped:
-    """A destination in which index i along `axis` is `array`'s index `rows[i]`, or none if < 0.
+@dataclass(eq=False, repr=False)
+class _Runs(Table):
+    """Segments, before they are put into chunks."""
 
-    `rows` holds int64 on the array's device.
-    """
-
-    def __init__(self, array: Array, axis: int, rows: Array) -> None:
-        self.array, self.axis, self.rows, self.dtype = array, axis, rows, array.dtype
-        self.shape = (*array.shape[:axis], len(rows), *array.shape[axis + 1 :])
-        self.size = math.prod(self.shape)
-
-    def __getitem__(self, index: tuple[slice, ...]) -> "Remapped":
-        others = (*index[: self.axis], slice(None), *index[self.axis + 1 :])
-        return Remapped(self.array[others], self.axis, self.rows[index[self.axis]])
+    position: Column
+    size: Column
+    extent: Column
+    moves: Column  # how many take from it; -1 for a gap that is only read to save a call
 
 
-class Copy(NamedTuple):
-    """Fill `target` from the items of `dtype` at `offset` in a buffer."""
-
-    target: Array
-    dtype: NumpyDType
-    offset: int
-    strides: Shape | None  # None if the items are contiguous and fill the buffer
-
-
-class Segment(NamedTuple):
-    """A run of file bytes that is read into a buffer of its own, which aligns it."""
-
+class Read(NamedTuple):
     position: int
     size: int
-    extent: Extent | None  # the checksum that it counts towards
-    tensor: str | None
-    copies: Sequence[Copy]
+    segments: slice  # counted from the chunk's first
 
 
 class Chunk(NamedTuple):
-    """A job of one read: consecutive segments of a file."""
+    """A job that fills one slot from one file."""
 
-    file: File
+    extents: range
     size: int
-    segments: list[Segment]
-
-
-class Wanted(NamedTuple):
-    """A piece and the requests that take from it."""
-
-    piece: Piece
-    entry: Entry
-    requests: list[Request]
+    blocks: int  # how many of the targets' blocks must be ready
+    file: File
+    reads: Sequence[Read]
+    segments: slice
+    moves: slice
 
 
 class Decoding(NamedTuple):
     """A job for an extent that can only be read from front to back."""
 
-    extent: Extent
-    wanted: list[Wanted]
-
-    @property
-    def size(self) -> int:
-        return self.extent.size
+    extents: range
+    size: int
+    blocks: int
+    pieces: Sequence[tuple[int, slice]]  # of the selection, each with its rows of `Plan.decoded`
 
 
 Job: TypeAlias = Chunk | Decoding
 
 
-def select(catalog: Catalog, entry: Entry, region: Box | None = None) -> Selection:
-    """Find the pieces of a region (by default all of the tensor), or say why there are none."""
-    full = geometry.whole(entry.shape)
-    region = full if region is None else region
-    try:
-        if 0 in geometry.shape_of(region):
-            indices: Sequence[int] = ()
-        elif entry.boxes == (full,):
-            indices = (0,)
-        else:
-            indices = _covering(entry.shape, entry.boxes, region)
-        pieces = catalog.store.map(partial(catalog.locate, entry), indices)
-        for piece in pieces:
-            _check_size(piece, entry)
-    except CheckpointError as error:
-        raise error.at(catalog.path, entry.name) from None
-    return Selection(entry, region, pieces)
-
-
-@lru_cache(maxsize=32)  # a model's layers are cut alike
-def _covering(shape: Shape, boxes: tuple[Box, ...], region: Box) -> list[int]:
-    """Return the indices of the boxes that touch `region`, if they cover it exactly."""
-    full = geometry.whole(shape)
-    fault = geometry.find_fault(full, boxes)
-    if fault and not fault[1] and region != full:
-        # One worker's shard holds only part of a tensor, and that part is sound.
-        fault = geometry.find_fault(region, boxes)
-    if fault:
-        where = f"{geometry.describe(fault[0])} of shape {list(shape)}"
-        if fault[1]:
-            raise CheckpointError(f"{fault[1]} slices overlap at {where}; are two saves mixed?")
-        raise CheckpointError(f"no slice covers {where}; a shard is missing or was never saved")
-    return [i for i, box in enumerate(boxes) if geometry.intersect(box, region) is not None]
-
-
-def _check_size(piece: Piece, entry: Entry) -> None:
-    file, offset, size = piece.extent[:3]
-    if offset < 0 or size < 0:
-        raise CheckpointError(f"its offset ({offset}) or size ({size}) is negative")
-    if offset + size > file.size:
-        raise file.too_short(offset + size)
-    if piece.strides or piece.fills:  # only its format can tell what size it should have
-        return
-    count = geometry.volume(piece.box)
-    # An encoded value takes at least a byte, which bounds what a small file can make us allocate.
-    if piece.size < count if piece.decoder else piece.size != count * entry.dtype.numpy.itemsize:
-        kind = f"{entry.dtype.name} {list(geometry.shape_of(piece.box))}"
-        raise CheckpointError(f"the {piece.size:,} stored bytes cannot be {kind}", file.path)
-
-
-def copies_of(part: Box, offset: int, strides: Shape, wanted: Wanted) -> list[Copy]:
-    """Return the copies out of `part` of the tensor, whose first item is at `offset`."""
-    copies = []
-    for (_, region, _), out in wanted.requests:
-        if out is not None and (shared := geometry.intersect(part, region)) is not None:
-            if shared != region:
-                out = out[geometry.as_slices(geometry.relative(shared, region))]
-            start = offset + geometry.offset_of(geometry.relative(shared, part), strides)
-            copies.append(Copy(out, wanted.entry.dtype.numpy, start, strides))
-    return copies
-
-
+@dataclass
 class Plan:
-    """The jobs that serve some requests, in file order."""
+    """What to read and where it goes. It holds no destination, only blocks and offsets."""
 
-    def __init__(self, requests: Sequence[Request], verify: bool) -> None:
-        self.verify = verify
-        self.size = 0  # the bytes to read, not counting joined gaps
-        self.begun: set[str | None] = set()  # the tensors of the jobs that have been handed out
-        self.partial_checksums: dict[int, int] = {}  # by id, for the extents that ask for it
-        self._files: dict[File, dict[int, list[Wanted]]] = {}
-        for request in requests:
-            entry, region, pieces = request[0]
-            for piece in pieces:
-                extent = piece.extent
-                group = self._files.setdefault(extent.file, {}).setdefault(id(extent), [])
-                if not (verify and extent.checksum is not None):
-                    share = geometry.volume(geometry.intersect(piece.box, region) or ())
-                    self.size += piece.size * share // geometry.volume(piece.box)
-                elif not group:
-                    self.size += extent.size
-                group.append(Wanted(piece, entry, [request]))
-
-    @property
-    def files(self) -> list[File]:
-        return list(self._files)
-
-    def jobs(self, limit: int) -> Iterator[Job]:
-        """Yield the jobs. No segment is longer than `limit` bytes."""
-        longest = _longest_chunk(limit)
-        for file, extents in self._files.items():
-            segments: list[Segment] = []
-            start, end, gap = 0, 0, _REMOTE_JOIN_GAP if file.remote else JOIN_GAP
-            for group in sorted(extents.values(), key=lambda group: group[0].piece.extent.offset):
-                group = _by_piece(group) if len(group) > 1 else group
-                extent = group[0].piece.extent
-                if extent.inflate or any(wanted.piece.decoder for wanted in group):
-                    self.begun.update(wanted.entry.name for wanted in group)
-                    yield Decoding(extent, group)
-                    continue
-                if segments and extent.size <= longest < extent.offset + extent.size - start:
-                    # In a chunk of its own, the extent has no partial checksums to combine.
-                    yield self._chunk(file, end - start, segments)
-                    segments = []
-                for segment in self._segments(extent, group, limit, gap):
-                    position, size = segment[:2]
-                    if segments and not (
-                        0 <= position - end <= gap
-                        and position + size - start <= longest
-                        and len(segments) + 2 <= MAX_BUFFERS
-                    ):
-                        yield self._chunk(file, end - start, segments)
-                        segments = []
-                    if not segments:
-                        start = position
-                    elif position > end:
-                        segments.append(Segment(end, position - end, None, None, ()))
-                    segments.append(segment)
-                    end = position + size
-            if segments:
-                yield self._chunk(file, end - start, segments)
-
-    def _chunk(self, file: File, size: int, segments: list[Segment]) -> Chunk:
-        self.begun.update(segment.tensor for segment in segments)
-        return Chunk(file, size, segments)
-
-    def _segments(
-        self, extent: Extent, group: list[Wanted], limit: int, gap: int
-    ) -> Iterator[Segment]:
-        """Yield what the requests need of an extent, and the rest of it if it is verified."""
-        checked = extent if self.verify and extent.checksum is not None else None
-        cursor = extent.offset
-        for wanted in group:
-            name = wanted.entry.name
-            for position, size, copies in _parts(wanted, limit, math.inf if checked else gap):
-                if checked and cursor < position:
-                    yield from _hash_only(checked, name, cursor, position, limit)
-                yield Segment(position, size, checked, name, copies)
-                cursor = position + size
-        if checked and cursor < (end := extent.offset + extent.size):
-            yield from _hash_only(checked, name, cursor, end, limit)
+    jobs: list[Job]
+    segments: Segments
+    moves: Moves  # out of slots
+    decoded: Moves  # out of decoders' values
+    patterns: list[Pattern]
+    slot_bytes: int
+    size: int  # the bytes to read, not counting gaps
+    rows: HostArray = field(compare=False)  # for the patterns' remapped axes
+    hashed_bytes: Column = field(compare=False)  # of each extent
+    draft: Draft = field(compare=False, repr=False)
 
 
-def _longest_chunk(limit: int) -> int:
+def make_plan(draft: Draft, shares: tuple[Column, Column] | None = None) -> Plan:
+    """`shares` narrows the range that is hashed of each extent, as offsets within it."""
+    extents, uses = draft.extents, draft.uses
+    low, high = shares or (np.zeros_like(extents.length), extents.length)
+    moves, decoded = draft.moves, draft.moves.take(slice(0))
+    jobs: list[Job] = []
+    if draft.decoded.any():
+        is_decoded = draft.decoded[uses.extent[moves.use]]
+        decoded, jobs = _decodings(draft, moves.take(is_decoded))
+        moves = moves.take(~is_decoded)
+    size = sum(job.size for job in jobs)
+
+    moves, runs = _needed_runs(draft, moves)
+    # What is only verified is read whole, even where the format has no checksums.
+    covered = (draft.hashed | (draft.targets is None)) & ~draft.decoded
+    runs = _with_gaps(draft, runs, covered, low, high)
+    edges = _chunk_edges(draft, runs)
+    segments, moves, slot_bytes = _placed(draft, runs, moves, edges)
+    chunks = _chunks(draft, runs, segments, moves, edges)
+    jobs = sorted([*jobs, *chunks], key=lambda job: job.extents.start) if jobs else [*chunks]
+    if len(decoded) and draft.devices != [HOST]:  # values gather in the slot on their way
+        slot_bytes = max(slot_bytes, draft.limits.chunk)
+    size += int(runs.size[runs.moves >= 0].sum())
+    rows = np.concatenate([column(()), *(remap.rows for remap in draft.remaps)])
+    patterns = list(draft.patterns)
+    return Plan(jobs, segments, moves, decoded, patterns, slot_bytes, size, rows, high - low, draft)
+
+
+def _decodings(draft: Draft, moves: Moves) -> tuple[Moves, list[Job]]:
+    uses = draft.uses
+    pieces = np.unique(uses.piece[draft.decoded[uses.extent]])
+    extent = draft.numbers.searchsorted(draft.selection.extent[pieces])
+    order = np.lexsort((draft.selection.pieces.places.offset[pieces], extent))
+    rank = order.argsort()[pieces.searchsorted(uses.piece[moves.use])]
+    moves = moves.take(rank.argsort(kind="stable"))
+    edges = np.sort(rank).searchsorted(np.arange(len(pieces) + 1))
+    rows = zip(pieces[order].tolist(), _slices(edges))
+    blocks, jobs = moves.block.tolist(), list[Job]()
+    for number, group in itertools.groupby(zip(extent[order].tolist(), rows), lambda row: row[0]):
+        own = [piece for _, piece in group]
+        needed = max(blocks[own[0][1].start : own[-1][1].stop], default=-1) + 1
+        jobs.append(
+            Decoding(range(number, number + 1), draft.extents.length.item(number), needed, own)
+        )
+    return moves, jobs
+
+
+def _needed_runs(draft: Draft, moves: Moves) -> tuple[Moves, _Runs]:
+    """Sort the moves, and join the ranges of those that overlap. Sources become file positions."""
+    extents, extent = draft.extents, draft.uses.extent[moves.use]
+    start, stop = draft.ranges(moves)
+    # On this line, the extents follow one another whatever their files say.
+    base = (extents.length.cumsum() - extents.length)[extent]
+    order = (base + start).argsort(kind="stable")
+    moves, extent, start, stop = moves.take(order), extent[order], start[order], stop[order]
+    base = base[order]
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = (base + start)[1:] >= np.maximum.accumulate(base + stop)[:-1]
+    firsts = is_first.nonzero()[0]
+    origin = extents.start[extent]
+    moves.source = moves.source + origin
+    size = np.maximum.reduceat(stop, firsts) - start[firsts]
+    counts = np.add.reduceat(np.ones_like(order), firsts)
+    return moves, _Runs((origin + start)[firsts], size, extent[firsts], counts)
+
+
+def _with_gaps(draft: Draft, runs: _Runs, covered: Column, low: Column, high: Column) -> _Runs:
+    """Add the rest of what is `covered`, and the gaps that are cheaper to read than to skip."""
+    extents, limits = draft.extents, draft.limits
+    have = np.bincount(runs.extent, runs.size, len(extents))
+    lacking = (covered & (have < high - low)).nonzero()[0]
+    if len(lacking):  # empty runs at both ends turn those into gaps like the others
+        ends = np.concatenate([(extents.start + low)[lacking], (extents.start + high)[lacking]])
+        nothing = np.zeros_like(ends)
+        added = _Runs(ends, nothing, np.concatenate([lacking, lacking]), nothing)
+        runs = _Runs(*map(np.concatenate, zip(vars(runs).values(), vars(added).values())))
+        runs = runs.take(np.lexsort((runs.size, runs.position, runs.extent)))
+    stop = runs.position + runs.size
+    gap = np.zeros_like(stop)
+    gap[:-1] = runs.position[1:] - stop[:-1]
+    if not len(lacking) and not (gap > 0).any():
+        return runs
+    is_wanted = covered[runs.extent] & np.append(runs.extent[1:] == runs.extent[:-1], False)
+    file = extents.file[runs.extent]
+    is_cheap = (gap > 0) & (gap <= limits.join_gap) & np.append(file[1:] == file[:-1], False)
+    row, turn = counting(1 + -(-gap // limits.chunk) * (is_wanted | is_cheap))
+    skipped = (turn - 1) * limits.chunk
+    runs = _Runs(
+        np.where(turn, stop[row] + skipped, runs.position[row]),
+        np.where(turn, np.minimum(gap[row] - skipped, limits.chunk), runs.size[row]),
+        runs.extent[row],
+        np.where(turn, is_wanted[row] - 1, runs.moves[row]),
+    )
+    return runs.take(runs.size > 0)
+
+
+def _chunk_edges(draft: Draft, runs: _Runs) -> Column:
+    """Return the first run of each chunk, and then the number of runs."""
+    limits, count = draft.limits, len(runs)
+    if count < 2:
+        return np.arange(count + 1)
+    padded = runs.size + -runs.size % limits.alignment
+    ends = padded.cumsum()
     # The slack lets a full segment take along the few header bytes that share its checksum.
-    return limit + limit // 64
+    reach = ends.searchsorted(ends - padded + limits.chunk + limits.chunk // 64, "right")
+    must_begin = changes(draft.extents.file[runs.extent])
+    if draft.is_remote:  # its reads should not wait for one another
+        must_begin[1:] |= runs.position[1:] != (runs.position + runs.size)[:-1]
+    reach = np.minimum(reach, np.append(must_begin.nonzero()[0], count)[must_begin.cumsum()])
+    edges = [0]
+    while (first := edges[-1]) < count:
+        stop = max(reach.item(first), first + 1)
+        if stop < count and (extent := runs.extent.item(stop)) != runs.extent.item(first):
+            # An extent that fits a chunk of its own has no partial checksums to combine.
+            stop = int(runs.extent.searchsorted(extent))
+        edges.append(stop)
+    return column(edges)
 
 
-def room_for(limit: int) -> int:
-    """Return the bytes that hold any chunk of `Plan.jobs(limit)`, with its segments aligned."""
-    return _longest_chunk(limit) + MAX_BUFFERS * SEGMENT_ALIGNMENT
+def _placed(draft: Draft, runs: _Runs, moves: Moves, edges: Column) -> tuple[Segments, Moves, int]:
+    """Give each run its buffer. Returns the moves that are then left, and the size of a slot."""
+    counts, firsts = np.maximum(runs.moves, 0), edges[:-1]
+    run = np.arange(len(runs)).repeat(counts)  # of each move
+    is_direct = np.zeros(len(moves), bool)
+    if HOST in draft.devices:
+        flat_bytes = column(pattern.span * pattern.flat for pattern in draft.patterns)
+        is_direct = (counts == 1)[run] & (flat_bytes[moves.pattern] == runs.size[run])
+        is_direct &= moves.device == draft.devices.index(HOST)
+    direct = run[is_direct]
+    room = runs.size + -runs.size % draft.limits.alignment
+    room[direct] = 0
+    offset = room.cumsum() - room
+    offset -= offset[firsts].repeat(edges[1:] - firsts)
+    slot_bytes = int((offset + room).max(initial=0))
+    moves.source = moves.source + (offset - runs.position)[run]
+    block = np.full_like(offset, SLOT)
+    block[direct], offset[direct] = moves.block[is_direct], moves.offset[is_direct]
+    runs.moves[direct] = 0
+    segments = Segments(
+        runs.position, runs.size, runs.extent, _expected(draft, runs, firsts), block, offset
+    )
+    return segments, moves.take(~is_direct), slot_bytes
 
 
-def _by_piece(group: list[Wanted]) -> list[Wanted]:
-    """Order an extent's pieces, and merge the requests for each so that it is read once."""
-    merged: dict[int, Wanted] = {}
-    for piece, entry, requests in sorted(group, key=lambda wanted: wanted.piece.offset):
-        merged.setdefault(piece.offset, Wanted(piece, entry, [])).requests.extend(requests)
-    return list(merged.values())
+def _expected(draft: Draft, runs: _Runs, chunk_firsts: Column) -> Column:
+    extents, is_hashed = draft.extents, draft.hashed[runs.extent] & (runs.moves >= 0)
+    begins = changes(runs.extent, is_hashed)
+    begins[chunk_firsts] = True
+    firsts = begins.nonzero()[0]
+    extent = runs.extent[firsts]
+    is_whole = np.add.reduceat(runs.size, firsts) == extents.length[extent]
+    expected = np.full_like(runs.size, CONTINUES)
+    lasts = np.append(firsts, len(runs))[1:] - 1
+    expected[lasts] = np.where(is_whole, extents.checksum[extent], PARTIAL)
+    expected[~is_hashed] = UNHASHED
+    return expected
 
 
-def _hash_only(extent: Extent, name: str, start: int, stop: int, limit: int) -> Iterator[Segment]:
-    for position in range(start, stop, limit):
-        yield Segment(position, min(limit, stop - position), extent, name, ())
+def _chunks(
+    draft: Draft, runs: _Runs, segments: Segments, moves: Moves, edges: Column
+) -> list[Chunk]:
+    firsts, stop = edges[:-1], runs.position + runs.size
+    begins = np.zeros(len(runs) + 1, bool)  # of reads
+    begins[1:-1] = runs.position[1:] != stop[:-1]
+    begins[edges] = True
+    if not draft.is_remote:
+        begins[::MAX_BUFFERS] = True
+    read_edges = begins.nonzero()[0]
+    starts, stops = read_edges[:-1], read_edges[1:]
+    own_reads = read_edges.searchsorted(edges)
+    origin = firsts.repeat(own_reads[1:] - own_reads[:-1])
+    position = runs.position[starts]
+    slices = map(slice, (starts - origin).tolist(), (stops - origin).tolist())
+    reads = list(map(Read, position.tolist(), (stop[stops - 1] - position).tolist(), slices))
+
+    counts = np.maximum(runs.moves, 0)
+    own_moves = np.append(0, counts.cumsum())[edges]
+    highest = segments.block.copy()
+    np.maximum.at(highest, np.arange(len(runs)).repeat(counts), moves.block)
+    extent, files = runs.extent[firsts], draft.selection.pieces.files
+    columns = (
+        map(range, extent.tolist(), (runs.extent[edges[1:] - 1] + 1).tolist()),
+        np.add.reduceat(runs.size * (runs.moves >= 0), firsts).tolist(),
+        (np.maximum.reduceat(highest, firsts) + 1).tolist(),
+        [files[number] for number in draft.extents.file[extent].tolist()],
+        [reads[own] for own in _slices(own_reads)],
+        _slices(edges),
+        _slices(own_moves),
+    )
+    return list(map(Chunk, *columns))
 
 
-def _parts(wanted: Wanted, limit: int, gap: float) -> Iterator[tuple[int, int, list[Copy]]]:
-    """Cut the needed part of a raw piece into runs of bytes: (position, size, copies)."""
-    piece, entry, requests = wanted
-    base, dtype = piece.extent.offset + piece.offset, entry.dtype.numpy
-    (_, region, _), out = requests[0]
-    if (
-        piece.size <= limit
-        and not piece.strides
-        and len(requests) == 1
-        and region in (piece.box, geometry.whole(entry.shape))
-    ):
-        # Most pieces are wanted whole and fit a segment, which takes little geometry.
-        if out is not None and region != piece.box:
-            out = out[geometry.as_slices(piece.box)]
-        yield base, piece.size, [] if out is None else [Copy(out, dtype, 0, None)]
-        return
-    needed = geometry.intersect(geometry.bounding([r.region for r, _ in requests]), piece.box)
-    assert needed is not None
-    strides = piece.strides or geometry.row_major(geometry.shape_of(piece.box), dtype.itemsize)
-    for part in geometry.split_stored(needed, strides, dtype.itemsize, limit, gap):
-        size = geometry.span(geometry.shape_of(part), strides, dtype.itemsize)
-        copies = copies_of(part, 0, strides, wanted)
-        if (
-            len(copies) == 1
-            and not piece.strides
-            and copies[0].target.size * dtype.itemsize == size
-        ):
-            copies = [copies[0]._replace(strides=None)]
-        yield base + geometry.offset_of(geometry.relative(part, piece.box), strides), size, copies
+def _slices(edges: Column) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))

@@ -10,16 +10,15 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..catalog import PARTIAL, Catalog, Entry, Extent, Piece
-from ..catalog.stream import checksum_error
-from ..core import geometry
+import numpy as np
+
+from ..core.columns import Column
 from ..core.errors import CheckpointError
-from ..core.geometry import Box
+from .checksums import Hashed, joined
 from .fingerprint import Fingerprint, difference, fingerprint
-from .plan import Plan, Request
+from .moves import Draft
 
 _Key: TypeAlias = tuple[int, int, int]  # an extent on any rank: file number, offset, size
-_Range: TypeAlias = tuple[int, int]  # in the file
 
 
 class Team(NamedTuple):
@@ -48,93 +47,86 @@ class Team(NamedTuple):
             values[:] = [value for _, (_, theirs) in answers for value in theirs]
 
 
+class _Need(NamedTuple):
+    """The range that a rank reads of an extent."""
+
+    start: int
+    stop: int
+    checksum: int
+
+
 class _Needs(NamedTuple):
     """What one rank tells the others before anything is written."""
 
     path: str
     fingerprint: Fingerprint
-    extents: Mapping[_Key, tuple[int, _Range]]  # each one's checksum, and the range that is read
+    extents: Mapping[_Key, _Need]
 
 
 class SharedChecksums:
     """One rank's part in verifying the extents that several ranks read."""
 
-    def __init__(self, catalog: Catalog, requests: Sequence[Request]) -> None:
-        self._catalog, self._requests = catalog, requests
-        self._fingerprint = fingerprint(catalog)
-        self._numbers = {file: number for number, file in enumerate(catalog.files)}
-        self._needs: dict[_Key, tuple[int, _Range]] = {}
-        self._extents: dict[_Key, tuple[Extent, str]] = {}
-        self._parts: dict[_Key, Extent] = {}
-        wanted: dict[tuple[_Key, int], tuple[Entry, Piece, list[Box]]] = {}
-        for (entry, region, pieces), _ in requests:
-            for piece in pieces:
-                place = self._key(piece.extent), piece.offset
-                wanted.setdefault(place, (entry, piece, []))[2].append(region)
-        for (key, _), (entry, piece, regions) in wanted.items():
-            if (checksum := piece.extent.checksum) is not None:
-                # The plan reads a piece once, as far as the bounds of all its requests.
-                start, stop = _range(entry, geometry.bounding(regions), piece)
-                _, (low, high) = self._needs.get(key, (0, (start, stop)))
-                self._needs[key] = checksum, (min(low, start), max(high, stop))
-                self._extents[key] = piece.extent, entry.name
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._catalog = draft, draft.selection.catalog
+        self._fingerprint = fingerprint(self._catalog)
+        extents, files = draft.extents, draft.selection.pieces.files
+        numbers = {file: number for number, file in enumerate(self._catalog.files)}
+        file = [numbers[files[number]] for number in extents.file.tolist()]
+        self._keys = list(zip(file, extents.start.tolist(), extents.length.tolist()))
+        needs = map(_Need, *(each.tolist() for each in (*draft.reaches(), extents.checksum)))
+        self._needs = dict(itertools.compress(zip(self._keys, needs), draft.hashed))
+        self._shared: list[int] = []
 
     def needs(self) -> Any:
         """Return what the other ranks must know of this one's reads."""
         return _Needs(self._catalog.path, self._fingerprint, self._needs)
 
-    def narrowed(self, everyone: Sequence[_Needs]) -> list[Request]:
-        """Return the requests, with each extent that can be shared cut down to this rank's part.
+    def shares(self, everyone: Sequence[_Needs]) -> tuple[Column, Column]:
+        """Return the range that this rank is to hash of each extent.
 
-        Raises if the ranks have opened different checkpoints, even if there are no requests.
+        Raises if the ranks have opened different checkpoints, even if it reads nothing.
         """
         for other in everyone:
             if cause := difference(self._catalog, self._fingerprint, other.fingerprint):
                 raise self._different(other, cause)
-        for key, (checksum, own) in self._needs.items():
-            theirs = set()
+        high = self._draft.extents.length.copy()
+        low = np.zeros_like(high)
+        for number in self._draft.hashed.nonzero()[0].tolist():
+            key = self._keys[number]
+            own, theirs = self._needs[key], set()
             for other in everyone:
-                if need := other.extents.get(key):
-                    if need[0] != checksum:
-                        raise self._different(other, f"tensor '{self._extents[key][1]}' differs")
-                    theirs.add(need)
-            ranges, (extent, _) = sorted(span for _, span in theirs), self._extents[key]
-            if ranges[1:] and all(a[1] <= b[0] for a, b in itertools.pairwise(ranges)):
-                edges = [
-                    extent.offset,
-                    *(start for start, _ in ranges[1:]),
-                    extent.offset + extent.size,
-                ]
-                start, stop = edges[ranges.index(own) :][:2]
-                self._parts[key] = extent._replace(
-                    offset=start, size=stop - start, checksum=PARTIAL
-                )
-        return [
-            (selection._replace(pieces=list(map(self._narrow, selection.pieces))), out)
-            for selection, out in self._requests
-        ]
+                need = other.extents.get(key, own)
+                if need.checksum != own.checksum:
+                    raise self._different(other, f"tensor '{self._name(number)}' differs")
+                theirs.add(need)
+            ranges = sorted(theirs)
+            if len(ranges) > 1 and all(a.stop <= b.start for a, b in itertools.pairwise(ranges)):
+                edges = [0, *(need.start for need in ranges[1:]), high[number]]
+                place = ranges.index(own)
+                low[number], high[number] = edges[place], edges[place + 1]
+                self._shared.append(number)
+        return low, high
 
-    def findings(self, plans: Sequence[Plan]) -> list[tuple[_Key, int, int, int]]:
-        """Return (extent, offset, size, checksum) for each part that this rank has hashed."""
-        return [
-            (key, part.offset, part.size, plan.partial_checksums[id(part)])
-            for key, part in self._parts.items()
-            for plan in plans
-            if id(part) in plan.partial_checksums
-        ]
+    def findings(self, shares: Mapping[int, Hashed]) -> list[tuple[_Key, Hashed]]:
+        """Name this rank's partial checksums as every rank does."""
+        return [(self._keys[number], hashed) for number, hashed in shares.items()]
 
-    def judge(self, findings: Sequence[tuple[_Key, int, int, int]]) -> None:
+    def judge(self, findings: Sequence[tuple[_Key, Hashed]]) -> None:
         """Raise unless the ranks' parts make up each of this rank's extents and its checksum."""
-        parts: dict[_Key, set[tuple[int, ...]]] = {}
-        for key, *part in findings:
-            parts.setdefault(key, set()).add(tuple(part))
-        for key in self._parts:
-            (extent, name), crc, hashed = self._extents[key], 0, 0
-            # Replicas that read different bytes count twice, and so fail too.
-            for _, size, part_crc in sorted(parts.get(key, ())):
-                crc, hashed = extent.crc.combine(crc, part_crc, size), hashed + size
-            if (crc, hashed) != (extent.checksum, extent.size):
-                raise checksum_error(extent, crc).at(tensor=name)
+        parts: dict[_Key, set[Hashed]] = {}
+        for key, hashed in findings:
+            parts.setdefault(key, set()).add(hashed)
+        for number in self._shared:
+            extent = self._draft.extent(number)
+            found = joined(extent, list(parts[self._keys[number]]))
+            try:
+                # Replicas that read different bytes count twice, and so fail too.
+                extent.judge(found.crc)
+            except CheckpointError as error:
+                raise error.at(tensor=self._name(number)) from None
+
+    def _name(self, extent: int) -> str:
+        return self._draft.names_in(extent)[0]
 
     def _different(self, other: _Needs, cause: str) -> CheckpointError:
         return CheckpointError(
@@ -142,25 +134,3 @@ class SharedChecksums:
             f"'{other.path}': {cause}",
             self._catalog.path,
         )
-
-    def _key(self, extent: Extent) -> _Key:
-        return self._numbers[extent.file], extent.offset, extent.size
-
-    def _narrow(self, piece: Piece) -> Piece:
-        if (part := self._parts.get(self._key(piece.extent))) is None:
-            return piece
-        return piece._replace(extent=part, offset=piece.offset + piece.extent.offset - part.offset)
-
-
-def _range(entry: Entry, region: Box, piece: Piece) -> _Range:
-    extent, itemsize = piece.extent, entry.dtype.numpy.itemsize
-    needed = geometry.intersect(piece.box, region)
-    if piece.decoder or extent.inflate or needed is None:
-        return extent.offset, extent.offset + extent.size
-    strides = piece.strides or geometry.row_major(geometry.shape_of(piece.box), itemsize)
-    start = (
-        extent.offset
-        + piece.offset
-        + geometry.offset_of(geometry.relative(needed, piece.box), strides)
-    )
-    return start, start + geometry.span(geometry.shape_of(needed), strides, itemsize)

@@ -1,72 +1,155 @@
-"""Where requests end: new arrays, or the caller's own once they are checked."""
+"""Where requests end: the caller's own memory, or new arrays that are allocated as needed."""
 
-import contextlib
-import warnings
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import devices
-from ..catalog import Entry
 from ..core import geometry
-from ..core.dtypes import Array, HostArray, NumpyDType, is_float
-from ..core.errors import MismatchError
-from ..devices.base import Backend, Spec
-from ..devices.host import HOST
-from .plan import Copy, Plan, Remapped, Request
+from ..core.columns import Column, changes, column
+from ..core.dtypes import NumpyDType
+from ..core.geometry import Shape
+from ..devices import HOST
+from ..devices.base import Allocator, Device, Packer, Spec
 
-_FILLED_AT_ONCE = 1 << 30  # bytes; the kernel counts a copy's units in 31 bits
-
-
-def allocate(backend: Backend, specs: Sequence[Spec]) -> list[Array]:
-    """Return new arrays on `backend`, except that strings and variants stay on the host."""
-    if backend is HOST:
-        return HOST.allocate(specs)
-    arrays = iter(backend.allocate([spec for spec in specs if not spec[1].hasobject]))
-    return [np.empty(*spec) if spec[1].hasobject else next(arrays) for spec in specs]
+NEW = -1  # in place of an address
+_BYTE = np.dtype(np.uint8)
 
 
-def plans(requests: Sequence[Request], verify: bool) -> list[tuple[Backend, Plan]]:
-    """Sort requests by the device of their target, and plan each device's share."""
-    shares: dict[Backend, list[Request]] = {}
-    for request in requests:
-        out = request[1].array if isinstance(request[1], Remapped) else request[1]
-        shares.setdefault(HOST if out is None else devices.owner(out), []).append(request)
-    return [(backend, Plan(share, verify)) for backend, share in shares.items()]
+class Layout(NamedTuple):
+    """A kind of destination."""
+
+    device: Device
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: NumpyDType
+
+    @classmethod
+    def dense(cls, device: Device, shape: Shape, dtype: NumpyDType) -> "Layout":
+        """Describe a contiguous array. Strings and variants stay on the host."""
+        strides = geometry.row_major(shape, dtype.itemsize)
+        return cls(HOST if dtype.hasobject else device, shape, strides, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
-    """Return `value` as one item of `dtype`, or None if that would do more than round it."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        item = np.array([value], dtype)
-        rounded = "float" in dtype.name or dtype.kind == "c"
-        if np.isfinite(item[0]) == np.isfinite(value) if rounded else item[0] == value:
-            return None if dtype.hasobject else item
-    return None
+class Targets:
+    """Destinations as columns. Each lies at an `offset` in a `block` of memory.
 
+    The caller's own are a block each, and the caller keeps them alive. New blocks come after
+    those, in the order of their first targets, and the first `ready` blocks have addresses. So
+    reading can start before all are allocated, if the targets come in file order.
+    """
 
-def fill(out: Array, item: HostArray) -> None:
-    """Set every element, as a copy from a source whose strides are 0."""
-    still = (0,) * out.ndim
-    with devices.owner(out).lanes(1, item.itemsize) as (lane,), lane:
-        for box in geometry.blocks(geometry.whole(out.shape), item.itemsize, _FILLED_AT_ONCE):
-            lane.put(item, [Copy(out[(*geometry.as_slices(box), ...)], item.dtype, 0, still)])
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        kind: Column,
+        addresses: Column | None = None,
+        allocators: Mapping[Device, Allocator] | None = None,
+    ) -> None:
+        """By default every target is NEW, and each device is its own allocator."""
+        self.layouts, self.kind = layouts, kind
+        self._allocators = allocators or {}
+        addresses = np.full_like(kind, NEW) if addresses is None else addresses
+        is_new = addresses == NEW
+        own, new = addresses[~is_new], is_new.nonzero()[0]
+        self.block, self.offset = (~is_new).cumsum() - 1, np.zeros_like(kind)
+        self.ready = self._first_new = len(own)
+        self._orders: list[tuple[Device, Spec]] = []  # for each new block
+        self._owners: list[Any] = []
+        self._specs = [(layout.shape, layout.dtype) for layout in layouts]
+        self._ends = np.zeros(1, np.int64)  # the bytes of the new blocks before each one
+        if len(new):
+            self._lay_out(new)
+        # The spare last address is that of block -1, which plans use for a worker's slot.
+        self.addresses = np.concatenate([own, np.zeros(len(self._orders) + 1, np.int64)])
 
+    def allocator(self, device: Device) -> Allocator:
+        return self._allocators.get(device, device)
 
-def check_writable(out: Array, name: str) -> None:
-    """Raise unless `out` is an array whose every element is writable memory of its own."""
-    if not isinstance(out, np.ndarray) and not devices.is_cupy(out):
-        raise TypeError(f"{name!r} must be a numpy or CuPy array, not {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise ValueError(f"{name!r} is read-only")
-    if not out.flags.c_contiguous and geometry.self_overlapping(
-        out.shape, out.strides, out.itemsize
-    ):
-        raise ValueError(f"elements of {name!r} share memory, as in a broadcast view")
+    def is_packed(self, layout: Layout) -> bool:
+        """Say whether new targets of this layout share their blocks, with slack between them."""
+        return (
+            isinstance(self.allocator(layout.device), Packer)
+            and layout.nbytes < layout.device.limits.alone
+            and not layout.dtype.hasobject
+        )
 
+    def is_new(self, targets: Column) -> Column:
+        is_new: Column = self.block[targets] >= self._first_new
+        return is_new
 
-def check_dtype(entry: Entry, dtype: NumpyDType) -> None:
-    stored = entry.dtype.numpy
-    if stored != dtype and not (is_float(stored) and is_float(dtype)):
-        raise MismatchError(f"{entry.dtype.name} is not cast to the destination's {dtype}")
+    def _lay_out(self, new: Column) -> None:
+        kind = self.kind[new]
+        size = column(layout.nbytes for layout in self.layouts)[kind]
+        leader = np.arange(len(new))  # the first target of the same block
+        packed = [self.is_packed(layout) for layout in self.layouts]
+        for device in {layout.device for layout in itertools.compress(self.layouts, packed)}:
+            here = [
+                small and layout.device is device for layout, small in zip(self.layouts, packed)
+            ]
+            members = np.array(here)[kind].nonzero()[0]
+            padded = size[members] + -size[members] % device.limits.alignment
+            starts = padded.cumsum() - padded
+            is_first = changes(starts // device.limits.slab)
+            firsts = is_first.nonzero()[0]
+            first = firsts[is_first.cumsum() - 1]
+            leader[members] = members[first]
+            self.offset[new[members]] = starts - starts[first]
+            size[members[firsts]] = np.add.reduceat(padded, firsts)
+        leads = leader == np.arange(len(new))
+        self.block[new] = self._first_new + leads.cumsum()[leader] - 1
+        self._ends = np.concatenate([self._ends, size[leads].cumsum()])
+        self._slabs = [packed[number] for number in kind[leads].tolist()]
+        self._orders = [
+            (self.layouts[number].device, ((nbytes,), _BYTE) if slab else self._specs[number])
+            for number, nbytes, slab in zip(kind[leads].tolist(), size[leads].tolist(), self._slabs)
+        ]
+
+    @property
+    def blocks(self) -> int:
+        return self._first_new + len(self._orders)
+
+    def blocks_within(self, first: int, size: int) -> int:
+        """Return the end of the run of blocks from `first` that has at most `size` bytes."""
+        start = self._ends[max(0, first - self._first_new)]
+        return self._first_new + int(self._ends.searchsorted(start + size, "right")) - 1
+
+    def allocate(self, blocks: int) -> None:
+        """Give addresses to the first `blocks` blocks."""
+        orders = self._orders[len(self._owners) : max(0, blocks - self._first_new)]
+        for device, alike in itertools.groupby(orders, lambda order: order[0]):
+            try:
+                owners, addresses = self.allocator(device).empty([spec for _, spec in alike])
+            except MemoryError:
+                raise device.shortage(int(self._ends[-1] - self._ends[len(self._owners)])) from None
+            self._owners += owners
+            self.addresses[self.ready : self.ready + len(owners)] = addresses
+            self.ready += len(owners)
+
+    def release(self, block: int) -> None:
+        """Let go of a new block, which then lives as long as its results do."""
+        self._owners[block - self._first_new] = None
+
+    def results(self, targets: Column | slice = slice(None)) -> list[Any]:
+        """Return the arrays of some new targets, whose blocks are ready."""
+        block = self.block[targets] - self._first_new
+        order = block.argsort(kind="stable")
+        block = block[order]
+        specs = [self._specs[number] for number in self.kind[targets][order].tolist()]
+        offsets = self.offset[targets][order].tolist()
+        edges = [*changes(block).nonzero()[0].tolist(), len(block)]
+        arrays = []
+        for (first, stop), number in zip(itertools.pairwise(edges), block[edges[:-1]].tolist()):
+            if self._slabs[number]:
+                packer = self.allocator(self._orders[number][0])
+                assert isinstance(packer, Packer)
+                arrays += packer.views(self._owners[number], specs[first:stop], offsets[first:stop])
+            else:
+                arrays.append(self._owners[number])
+        return [arrays[place] for place in order.argsort().tolist()]

@@ -1,24 +1,28 @@
 """The formats. Each fills a catalog, and nothing downstream asks which one it was."""
 
 import importlib
+from collections.abc import Mapping
+from typing import Any
 
 from ..catalog import Catalog
 from ..core.errors import CheckpointError
-from ..storage.store import Store
+from ..storage.connect import store_of
+from .names import usual_names
 from .one_save import check_disjoint
 from .paths import resolve
 
 # Each of these modules has `open_catalog(store, location)`.
 _MODULES = {
-    "tf": "v2",
-    "tf-v1": "v1",
-    "tf-graph": "graph",
-    "safetensors": "safetensors",
-    "dcp": "dcp",
+    "tf": "tensorflow.v2",
+    "tf-v1": "tensorflow.v1",
+    "tf-graph": "tensorflow.graph",
+    "safetensors": "safetensors.reader",
+    "dcp": "pytorch.dcp",
 }
 
 
-def open_catalog(store: Store, path: str) -> Catalog:
+def open_catalog(path: str, storage_options: Mapping[str, Any] | None = None) -> Catalog:
+    store, path = store_of(path, storage_options, usual_names())
     location = resolve(path, store)
     module = importlib.import_module(f".{_MODULES[location.format]}", __name__)
     try:

@@ -31,6 +31,12 @@ class Location(NamedTuple):
     is_loose: bool = False  # only a pattern says that the files belong together
 
 
+def usual_names() -> list[str]:
+    """Return the names that are tried in a folder that cannot be listed."""
+    model = ["model" + SAFETENSORS, "model" + SAFETENSORS_INDEX, ranked_name(1, 1, 1)]
+    return [STATE_FILE, DCP_METADATA, SAVED_MODELS[0], *model]
+
+
 def shard_paths(prefix: str, count: int) -> list[str]:
     return [f"{prefix}-{shard:05}-of-{count:05}" for shard in range(count)]
 

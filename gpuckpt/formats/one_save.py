@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ..catalog import Catalog
-from ..core import geometry
+from ..core import geometry, tiling
 from ..core.errors import CheckpointError, NotFoundError, listed
 from ..storage.files import File
 from ..storage.store import Store
@@ -46,14 +46,14 @@ def check_disjoint(catalog: Catalog) -> None:
 
 def _collides(catalog: Catalog, name: str) -> bool:
     try:
-        entry = catalog.entry(name)
+        kind = catalog.kind(name)
     except CheckpointError:  # the files disagree about its shape or its dtype
         return True
-    boxes = [box for box in entry.boxes if geometry.volume(box)]
+    boxes = [box for box in kind.boxes if geometry.volume(box)]
     if len(set(boxes)) < len(boxes):
         return True
-    fault = geometry.find_fault(geometry.whole(entry.shape), boxes) if boxes else None
-    return bool(fault and fault[1])
+    fault = tiling.find_fault(geometry.whole(kind.shape), boxes) if boxes else None
+    return bool(fault and fault.covers)
 
 
 def differ(store: Store, first: Location, second: Location) -> bool:

@@ -48,6 +48,11 @@ class FormatWriter(ABC):
         show again when the index goes.
         """
 
+    @classmethod
+    def ordered(cls, share: Share) -> Share:
+        """Return a file's parts in the order in which it holds them, and `write` needs them."""
+        return share
+
     @abstractmethod
     def write(self, output: Output, shares: Sequence[Share], metadata: Mapping[str, str]) -> None:
         """Create the files, with the one that makes the checkpoint openable last."""

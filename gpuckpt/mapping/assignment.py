@@ -1,310 +1,227 @@
-"""Matches a checkpoint's tensors to named destinations, and finds every problem beforehand."""
+"""Matches a checkpoint's tensors to named destinations, and finds every problem beforehand.
+
+A destination that one source fills exactly needs no thought of its own, and nearly all are such.
+"""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..api.checkpoint import Checkpoint
-from ..catalog import Piece
-from ..core import geometry
-from ..core.dtypes import Array, HostArray, NumpyDType, from_numpy
-from ..core.errors import CheckpointError, MismatchError, listed, suggest
-from ..core.geometry import Box, Shape
-from ..engine import targets
-from ..engine.execute import execute
-from ..engine.plan import Request, Selection, select
-from . import coverage, partitions, resuming
+from ..core.columns import Column, changes, column
+from ..core.dtypes import HostArray, from_numpy, scalar
+from ..core.errors import CheckpointError, MismatchError
+from . import coverage, partitions, ties
+from .feeds import Destinations, Feeds, Way
+from .matching import Matches
 from .report import Report
-from .route import Route, make_route
-from .rules import Matcher, Rule
-from .training_state import is_bookkeeping, mistaken_drop
-
-_COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
-_HINTED = 20  # problems of a kind that get near names, which are slow to find
-
-
-class Target(NamedTuple):
-    """A destination, as far as it is known before it has memory."""
-
-    shape: Shape
-    dtype: NumpyDType
-    identity: Hashable  # equal for tied weights
-    blank: bool = False  # it has no values to keep
-    optional: bool = False  # it needs no source, even when strict
-    unsaved: bool = False  # checkpoints omit it, as its module computes it
-
-
-class Feed(NamedTuple):
-    """A route, and the checked pieces of its region."""
-
-    route: Route
-    selection: Selection
-
-    def requests(self, window: Box, out: Array) -> Iterator[Request]:
-        entry, region, pieces = self.selection
-        for box, view in self.route.views(window, out):
-            if box == region:
-                yield self.selection, view
-            else:
-                near = [p for p in pieces if geometry.intersect(p.box, box) is not None]
-                yield Selection(entry, box, near), view
+from .routing import Routing
+from .rules import Rule
 
 
 class Assignment:
-    """Which sources feed each target. Making one raises unless the whole restore can go ahead.
+    """Which sources feed each destination. Making one raises unless the restore can go ahead.
 
-    Tied targets are represented by the first of their names.
+    Tied destinations are represented by the first of their names. `feeds` is in their order.
     """
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        wanted: Mapping[str, Target],
-        rules: Sequence[Rule],
+        matches: Matches,
+        destinations: Destinations,
         strict: bool,
-        skip: Callable[[str], bool],
         whole: bool = True,
-        *,
-        branches: Iterable[str] = (),
-        in_stored_order: Callable[[str, Feed], bool] = lambda target, feed: False,
+        in_stored_order: Callable[[str, Way], bool] = lambda target, way: False,
     ) -> None:
-        """`branches` names the destination's empty subtrees. `in_stored_order` says where the
-        rows of a partitioned table may stay as they are stored, however the graph looks them up.
+        """Unless `whole` is false, a lost shard is an error even if no chosen tensor needs it.
+
+        `in_stored_order` says where the rows of a partitioned table may stay as they are stored,
+        however the graph looks them up.
         """
-        self.checkpoint, self.targets = checkpoint, wanted
-        self.feeds: dict[str, list[Feed]] = {}
-        self.fills: dict[str, HostArray] = {}
-        self.report = Report()
-        self._problems: list[CheckpointError] = list(checkpoint.catalog.damage) if whole else []
-        self._lapses: list[CheckpointError] = []  # errors only under `strict`
-        self._matcher = Matcher(rules)
-        self._route = functools.cache(make_route)
-        self._failed: set[str] = set()
-        self._left_behind: dict[str, str] = {}  # optimizer state, and the target that it lacks
-
-        names = list(checkpoint.catalog.names)
-        by_name: dict[str, list[Feed]] = {}
-        strays = [stray for name in names for stray in self._send(name, by_name, skip)]
-        self.tied: dict[Hashable, list[str]] = {}
-        for name, target in wanted.items():
-            self.tied.setdefault(target.identity, []).append(name)
-        for group in self.tied.values():
-            if self._failed.isdisjoint(group):
-                self._settle(group, by_name)
-        self._explain(strays)
-        self._problems += partitions.check_order(
-            checkpoint.catalog,
-            (
-                feed.selection.entry
-                for target, feeds in by_name.items()
-                for feed in feeds
-                if feed.route.rule.partition_strategy is None
-                and feed.selection.entry.boxes[1:]
-                and not in_stored_order(target, feed)
-            ),
-        )
-        if self._left_behind:
-            self._check_optimizers(by_name, branches)
-        self.written = dict.fromkeys([*self.feeds, *self.fills])
-        if problems := self._problems + (
-            self._lapses + self._matcher.idle(names, checkpoint.suggest) if strict else []
+        self.catalog, self.destinations, self.report = matches.catalog, destinations, Report()
+        self.fills: dict[int, HostArray] = {}
+        self.uncovered: set[int] = set()  # the destinations that their sources do not fill
+        routing = Routing(matches, destinations, self.report)
+        self.selection, self.ways = routing.selection, routing.ways
+        self._problems = [*(self.catalog.damage if whole else ()), *routing.problems]
+        self._lapses = routing.lapses  # errors only under `strict`
+        self._ties: dict[int, list[int]] = {}
+        for index in (
+            (destinations.first != np.arange(len(destinations.names))).nonzero()[0].tolist()
         ):
-            raise CheckpointError.of(problems, checkpoint.path)
+            first = destinations.first.item(index)
+            self._ties.setdefault(first, [first]).append(index)
 
-    def _send(
-        self, name: str, by_name: dict[str, list[Feed]], skip: Callable[[str], bool]
-    ) -> Iterator[tuple[str, str]]:
-        """Route one source. Yields (source, target) where it has no such target and needs one."""
-        catalog = self.checkpoint.catalog
-        if skip(name):
-            self.report.dropped.append(name)
-            return
-        matches = self._matcher.for_source(name)
-        first = matches[0][0]
-        if first.drop:
-            if cause := mistaken_drop(first.source or "", name):
-                self._lapses.append(MismatchError(cause, tensor=name))
-            self.report.dropped.append(name)
-            return
-        if self.targets.keys().isdisjoint([target for _, target in matches]):
-            if is_bookkeeping(name):
-                self.report.dropped.append(name)
-                return
-            if self.checkpoint.is_optimizer_state(name):
-                self._left_behind[name] = matches[0][1]
-                return
-        taken: list[Box] = []
-        located: dict[Box, Piece] = {}
-        for rule, target in matches:
-            if target not in self.targets:
-                yield name, target
+        failed = {destinations.first.item(index) for index in routing.failed}
+        self.feeds = self._settled(routing.feeds, failed, matches)
+        self._record()
+        self._lapses += routing.leftovers()
+        self._check_row_order(routing.feeds, in_stored_order)
+        if problems := self._problems + (self._lapses + matches.idle() if strict else []):
+            raise CheckpointError.of(problems, self.catalog.path)
+
+    @functools.cached_property
+    def written(self) -> Column:
+        """Whether each destination is written. Of tied ones, only the first is."""
+        written = np.zeros(len(self.destinations.names), bool)
+        written[self.feeds.destination] = written[list(self.fills)] = True
+        return written
+
+    def names_of(self, index: int) -> list[str]:
+        """Return every name of a destination."""
+        return [self.destinations.names[alias] for alias in self._ties.get(index, [index])]
+
+    def _settled(self, feeds: Feeds, failed: set[int], matches: Matches) -> Feeds:
+        """Decide what each destination receives, and return the feeds that are to be written."""
+        first, count = self.destinations.first, len(self.destinations.names)
+        feeds = feeds.take(np.lexsort((feeds.destination, first[feeds.destination])))
+        spelling, feeds.destination = feeds.destination, first[feeds.destination]
+        edges = feeds.destination.searchsorted(np.arange(count + 1))
+        is_exact = np.array(
+            [way.route.size == math.prod(way.target.shape) for way in self.ways] + [False]
+        )
+        is_simple = (np.diff(edges) == 1) & is_exact[np.append(feeds.way, -1)[edges[:-1]]]
+        is_kept = np.ones(len(feeds), bool)
+        judge = functools.cache(self._judge)
+        gaps: dict[int, tuple[list[Way], list[Rule]]] = {}
+        for index in (~is_simple & (first == np.arange(count))).nonzero()[0].tolist():
+            own = np.arange(edges[index], edges[index + 1])
+            if index in failed:
+                is_kept[own] = False
                 continue
-            try:
-                entry = self.checkpoint.entry(name)
-                route = self._route(entry.shape, rule, self.targets[target].shape)
-                targets.check_dtype(entry, self.targets[target].dtype)
-                if rule.partition_strategy == "mod":
-                    route = route._replace(dealt=partitions.mod_cuts(entry))
-                selection = select(catalog, entry, route.stored_region)
-            except CheckpointError as error:
-                if isinstance(error, MismatchError):
-                    error.cause = f"for '{target}', {error.cause}"
-                    if catalog.is_inferred(name):
-                        error.cause += "; or a shard is lost, as its shape is inferred"
-                self._problems.append(error.at(self.checkpoint.path, name).detached())
-                self._failed.add(target)
-                continue
-            if matches[1:]:  # routes share their pieces, so that the plan reads each once
-                selection.pieces[:] = [located.setdefault(p.box, p) for p in selection.pieces]
-            by_name.setdefault(target, []).append(Feed(route, selection))
-            taken.append(route.region)
-        if first.region is not None and len(taken) == len(matches):
-            self._account_for_rest(name, entry.shape, taken)
-
-    def _account_for_rest(self, name: str, shape: Shape, taken: list[Box]) -> None:
-        """One region is a crop, but several are a split, which should use all of the source."""
-        rest = coverage.gap(geometry.whole(shape), tuple(taken))
-        if rest is None:
-            return
-        if self._matcher.drops_rest(name):
-            self.report.dropped.append(name)
-        elif taken[1:]:
-            self.report.unused.append(name)
-            cause = (
-                f"unused in part, as no rule's region takes {geometry.describe(rest)} of shape "
-                f"{list(shape)}; add rules for the rest, or a later one that drops it"
+            spellings = (
+                np.split(own, changes(spelling[own]).nonzero()[0][1:])
+                if index in self._ties
+                else [own]
             )
-            self._lapses.append(MismatchError(cause, tensor=name))
+            for other in spellings[1:]:
+                kept = feeds.take(own[(own < other[0]) & is_kept[own]])
+                is_kept[other] = not ties.same_values(
+                    self.selection, self.ways, kept, feeds.take(other)
+                )
+            kept_rows = own[is_kept[own]]
+            numbers = tuple(feeds.way[kept_rows].tolist())
+            clash, size = judge(numbers)
+            if clash:
+                a, b = (self.catalog.listing[feeds.source[kept_rows[at]]] for at in clash)
+                differ = " (tied weights, with different values)" if len(spellings) > 1 else ""
+                name = self.destinations.names[index]
+                self._problem(f"'{a}' and '{b}' go to the same place in '{name}'{differ}")
+            elif not numbers or size < math.prod(self.destinations.target(index).shape):
+                rules = [self.ways[way].route.rule for way in feeds.way[own].tolist()]
+                gaps[index] = [self.ways[way] for way in numbers], rules
+        self._leave_uncovered(gaps, matches)
+        return feeds.take(is_kept)
 
-    def _check_optimizers(self, by_name: Mapping[str, list[Feed]], branches: Iterable[str]) -> None:
-        used = (feed.selection.entry.name for feeds in by_name.values() for feed in feeds)
-        places = [*self.targets, *branches]
-        lost = resuming.lost_state(self.checkpoint, self._left_behind, used, places)
-        self.report.dropped += [name for name in self._left_behind if name not in lost]
-        self.report.dropped.sort()
-        self.report.unused += lost
-        if lost:
-            cause = (
-                f"the destination has an optimizer, but no place for its state {listed(lost)}; "
-                "make the optimizer create its state before the restore, or drop that by a rule"
+    def _judge(self, ways: Sequence[int]) -> tuple[tuple[int, int] | None, int]:
+        """Return two of a destination's feeds that clash, and how many elements they all write."""
+        routes = [self.ways[way].route for way in ways]
+        return ties.clash(routes), sum(route.size for route in routes)
+
+    def _leave_uncovered(
+        self, gaps: dict[int, tuple[list[Way], list[Rule]]], matches: Matches
+    ) -> None:
+        """Decide about the elements that feeds do not write, given those feeds and their rules."""
+        self.uncovered = set(gaps)
+        unexplained = [
+            index
+            for index, (_, rules) in gaps.items()
+            if not any(rule.resize or rule.vocab or rule.fill is not None for rule in rules)
+        ]
+        meant = matches.without_source(
+            [name for index in unexplained for name in self.names_of(index)]
+        )
+        for index in unexplained:
+            gaps[index] = (
+                gaps[index][0],
+                [meant[name] for name in self.names_of(index) if name in meant],
             )
-            self._lapses.append(MismatchError(cause))
+        for index, (ways, rules) in gaps.items():
+            self._leave(index, ways, rules)
 
-    def _settle(self, group: list[str], by_name: Mapping[str, list[Feed]]) -> None:
-        """Decide what one destination, known under the names in `group`, receives."""
-        name, target = group[0], self.targets[group[0]]
-        spellings = [by_name[alias] for alias in group if alias in by_name]
-        feeds = spellings[0] if spellings else []
-        for other in spellings[1:]:
-            if not self._same_values(target, feeds, other):
-                feeds = feeds + other
-        if feeds[1:] and (clash := _clash(feeds)):
-            differ = " (tied weights, with different values)" if len(spellings) > 1 else ""
-            self._problem(f"{clash} go to the same place in '{name}'{differ}")
-            return
-        if feeds and self._record(group, feeds):
-            return
-        rules = [feed.route.rule for each in spellings for feed in each]
-        self._leave_uncovered(group, feeds, rules)
-
-    def _leave_uncovered(self, group: list[str], feeds: list[Feed], rules: list[Rule]) -> None:
-        """Decide about the elements of a destination that its feeds, if any, do not write."""
-        name, target = group[0], self.targets[group[0]]
-        if not any(rule.resize or rule.vocab or rule.fill is not None for rule in rules):
-            rules = [rule for rule in map(self._matcher.for_target, group) if rule]
-        is_meant = bool(rules)
-        uncovered = 0 not in target.shape
+    def _leave(self, index: int, ways: list[Way], rules: list[Rule]) -> None:
+        name, target = self.destinations.names[index], self.destinations.target(index)
+        is_meant, has_elements = bool(rules), 0 not in target.shape
         fills = {repr(rule.fill): rule.fill for rule in rules if rule.fill is not None}
-        places = [feed.route.place for feed in feeds]
-        if uncovered and fills:
-            self._set_fill(name, list(fills.values()))
-        elif uncovered and target.blank and target.unsaved and not feeds:
+        places = [way.route.place for way in ways]
+        if has_elements and fills:
+            self._set_fill(index, list(fills.values()))
+        elif has_elements and target.blank and target.unsaved and not ways:
             self._problem(coverage.uncomputed(name))
-        elif uncovered and target.blank:
+        elif has_elements and target.blank:
             self._problem(coverage.valueless(name, target.shape, places, is_meant))
-        elif feeds and not is_meant:
+        elif ways and not is_meant:
             self._lapses.append(MismatchError(coverage.partly_filled(name, target.shape, places)))
         elif not is_meant and not target.optional:
             self._lapses.append(MismatchError(f"nothing fills '{name}'"))
-        if not feeds and (fills or not target.optional):
-            self.report.missing += group
-        elif not feeds and target.unsaved:
-            self.report.unsaved += group
+        if not ways and (fills or not target.optional):
+            self.report.missing += self.names_of(index)
+        elif not ways and target.unsaved:
+            self.report.unsaved += self.names_of(index)
 
-    def _record(self, group: list[str], feeds: list[Feed]) -> bool:
-        """Accept a destination's feeds, and say whether they cover all of it."""
-        target, report = self.targets[group[0]], self.report
-        self.feeds[group[0]] = feeds
-        left, cropped, sources = math.prod(target.shape), False, []
-        for route, (entry, _, _) in feeds:
-            size, stored = route.size, entry.dtype
-            left, cropped = left - size, cropped or size != math.prod(route.shape)
-            sources.append(entry.name)
-            report.bytes += size * stored.numpy.itemsize
-            if vocab := route.rule.vocab:
-                report.tokens |= dict.fromkeys(
-                    group, (vocab.matches.matched, vocab.matches.new_used)
-                )
-            if stored.numpy != target.dtype:
-                report.cast |= dict.fromkeys(group, (stored.name, from_numpy(target.dtype).name))
-        report.restored |= dict.fromkeys(group, tuple(sources))
-        if left or cropped:
-            report.resized += group
-        return not left
-
-    def _set_fill(self, name: str, fills: list[complex]) -> None:
-        dtype = self.targets[name].dtype
+    def _set_fill(self, index: int, fills: list[complex]) -> None:
+        name, dtype = self.destinations.names[index], self.destinations.target(index).dtype
         if any(fill != fills[0] for fill in fills[1:]):
             self._problem(f"the rules for '{name}' give different fills")
-        elif (value := targets.scalar(fills[0], dtype)) is None:
+        elif (value := scalar(fills[0], dtype)) is None:
             self._problem(f"fill={fills[0]} is not a value of '{name}', which is {dtype}")
         else:
-            self.fills[name] = value
+            self.fills[index] = value
 
-    def _same_values(self, target: Target, first: list[Feed], second: list[Feed]) -> bool:
-        """Say whether two spellings of tied weights would write the same bits."""
-        places = [sorted((f.route.place, f.route.size) for f in each) for each in (first, second)]
-        if places[0] != places[1] or _clash(second):
-            return False
-        whole = geometry.whole(target.shape)
-        for window in geometry.blocks(whole, target.dtype.itemsize, _COMPARED):
-            a, b = (np.zeros(geometry.shape_of(window), target.dtype) for _ in range(2))
-            pairs = [(feed, a) for feed in first] + [(feed, b) for feed in second]
-            requests = [request for feed, out in pairs for request in feed.requests(window, out)]
-            # The spelling that is restored is verified then, and the other has to equal it.
-            execute(targets.plans(requests, verify=False))
-            bits = object if target.dtype.hasobject else np.uint8
-            if not np.array_equal(a.reshape(-1).view(bits), b.reshape(-1).view(bits)):
-                # If damage is why they differ, that is the error to give.
-                execute(targets.plans([(f.selection, None) for f in first + second], verify=True))
-                return False
-        return True
+    def _record(self) -> None:
+        """Put the feeds into the report."""
+        report, feeds, ways = self.report, self.feeds, self.ways
+        names, listing = self.destinations.names, self.catalog.listing
+        targets = [names[index] for index in feeds.destination.tolist()]
+        sources = [listing[row] for row in feeds.source.tolist()]
+        report.restored = dict(zip(targets, zip(sources)))
+        edges = np.append(changes(feeds.destination).nonzero()[0], len(feeds))
+        for at in (np.diff(edges) > 1).nonzero()[0].tolist():
+            report.restored[targets[edges[at]]] = tuple(sources[edges[at] : edges[at + 1]])
+        report.bytes = int(
+            column(w.route.size * w.kind.dtype.numpy.itemsize for w in ways)[feeds.way].sum()
+        )
 
-    def _explain(self, strays: list[tuple[str, str]]) -> None:
-        self.report.unused += dict.fromkeys(name for name, _ in strays)
-        free = self.report.missing or list(self.targets)
-        for number, (name, target) in enumerate(strays):
-            cause = "no destination has its name" if name == target else f"there is no '{target}'"
-            hint = suggest(target, free) if number < _HINTED else ""
-            self._lapses.append(MismatchError(f"unused, as {cause}{hint}", tensor=name))
+        def noted(notes: list[Any]) -> dict[str, Any]:
+            each = map(notes.__getitem__, feeds.way.tolist()) if any(notes) else ()
+            return {name: note for name, note in zip(targets, each) if note}
+
+        report.cast = noted(list(map(_cast_of, ways)))
+        report.tokens = noted(list(map(_tokens_of, ways)))
+        resized = noted([way.route.size != math.prod(way.route.shape) for way in ways])
+        resized |= {
+            names[index]: True for index in self.uncovered if names[index] in report.restored
+        }
+        for first, *others in map(self.names_of, self._ties):
+            for field in (report.restored, report.cast, report.tokens, resized):
+                field |= dict.fromkeys(others, field[first]) if first in field else {}
+        report.resized = [name for name in names if name in resized] if resized else []
+
+    def _check_row_order(self, feeds: Feeds, in_stored_order: Callable[[str, Way], bool]) -> None:
+        at_risk = [
+            way.route.rule.partition_strategy is None and len(partitions.row_cuts(way.kind)) > 1
+            for way in self.ways
+        ]
+        risky = feeds.take(np.array(at_risk, bool)[feeds.way])
+        tables = {
+            self.catalog.listing[source]: self.ways[way].kind
+            for source, destination, way in zip(risky.source, risky.destination, risky.way)
+            if not in_stored_order(self.destinations.names[destination], self.ways[way])
+        }
+        self._problems += partitions.check_order(self.catalog, tables)
 
     def _problem(self, cause: str) -> None:
         self._problems.append(MismatchError(cause))
 
 
-def _clash(feeds: Sequence[Feed]) -> str:
-    """Name two sources that write the same element, if there are any."""
-    for (a, first), (b, second) in itertools.combinations(feeds, 2):
-        if (shared := geometry.intersect(a.place, b.place)) is None:
-            continue
-        taken = [(route.axis, route.rows) for route in (a, b) if route.rows is not None]
-        common: dict[int, HostArray] = {}
-        for axis, rows in taken:
-            common[axis] = np.intersect1d(rows, common.get(axis, np.arange(*shared[axis])))
-        if all(rows.size for rows in common.values()):
-            return f"'{first.entry.name}' and '{second.entry.name}'"
-    return ""
+def _cast_of(way: Way) -> tuple[str, str] | None:
+    if way.kind.dtype.numpy == way.target.dtype:
+        return None
+    return way.kind.dtype.name, from_numpy(way.target.dtype).name
+
+
+def _tokens_of(way: Way) -> tuple[int, int] | None:
+    vocab = way.route.rule.vocab
+    return None if vocab is None else (vocab.matches.matched, vocab.matches.new_used)

@@ -1,29 +1,26 @@
-"""A checkpoint's tensors as rules would leave them, read a bounded window at a time.
+"""A checkpoint's tensors as rules would leave them, read a bounded batch at a time.
 
 `convert`, `diff` and `show` work on these, so none of them holds a large tensor whole.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence, Sized
-from functools import cache, partial
+from collections.abc import Mapping, Sequence, Sized
+from functools import partial
 
-from ..api.checkpoint import Checkpoint
+import numpy as np
+
+from .. import engine
 from ..catalog.sources import Source
-from ..core import geometry, regions
-from ..core.dtypes import Array, DType, HostArray, NumpyDType, after_cast, from_numpy
-from ..core.errors import CheckpointError, MismatchError
+from ..core import geometry
+from ..core.columns import Column, column, numbered
+from ..core.dtypes import Array, HostArray, NumpyDType
 from ..core.geometry import Box, Shape
-from ..devices.host import HOST
-from ..engine import shortcut, targets
-from ..engine.execute import execute
-from ..engine.plan import Request
-from .assignment import Assignment, Feed, Target
-from .fusions import Fusions
+from ..devices import HOST
+from ..engine import Layout, Targets
+from .assignment import Assignment
+from .feeds import Destinations, Target, Way, Windows, requests_of
+from .matching import Matches
+from .outcomes import outcomes_of
 from .partitions import even_cuts, row_cuts
-from .route import moved_shape, reshaped
-from .rules import SAME_NAME, Matcher, Rule
-
-WINDOW_BYTES = 64 << 20
 
 
 class Contents:
@@ -31,151 +28,119 @@ class Contents:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        rules: Sequence[Rule] = (),
-        skip: Callable[[str], bool] = lambda name: False,
+        matches: Matches,
         cast: NumpyDType | None = None,
         verify: bool = True,
         whole: bool = True,
         *,
         partitions: Mapping[str, Sequence[int]] | None = None,
+        allow_overflow: bool = False,
     ) -> None:
         """Unless `whole` is false, a lost shard is an error even if no chosen tensor needs it.
 
         `partitions` says how the tensors will be cut, if they are to be saved. Other cuts would
         scramble a "mod" table, so it then needs a rule. Without it, rows stay as they are stored.
         """
-        kinds = _targets_of(checkpoint, rules, skip, cast)
-        wanted = {
-            name: Target(shape, dtype.numpy, name, True) for name, (shape, dtype) in kinds.items()
-        }
-        in_stored_order = partial(_keeps_rows, wanted, partitions)
-        self._assignment = Assignment(
-            checkpoint, wanted, rules, True, skip, whole, in_stored_order=in_stored_order
-        )
-        self.report = self._assignment.report
+        outcomes = outcomes_of(matches, cast)
+        names = sorted(outcomes)
+        kinds, kind = numbered(map(outcomes.__getitem__, names))
+        self._targets = [Target(shape, dtype.numpy, blank=True) for shape, dtype in kinds]
+        destinations = Destinations(names, self._targets, kind, np.arange(len(names)))
+        in_stored_order = partial(_keeps_rows, partitions)
+        self._assignment = Assignment(matches, destinations, True, whole, in_stored_order)
+        self.matches, self.report = matches, self._assignment.report
         self.sources = {
-            name: Source(name, shape, dtype, partial(self._fetch, name))
-            for name, (shape, dtype) in kinds.items()
+            name: Source(name, *outcomes[name], partial(self._fetch, index))
+            for index, name in enumerate(names)
         }
-        self._unverified = set(kinds if verify else ())
-        self._held: tuple[str, Box, Array] | None = None
+        self._index = dict(zip(names, range(len(names))))
+        self._kind, self._allow_overflow = kind, allow_overflow
+        self._layouts = [Layout.dense(HOST, each.shape, each.dtype) for each in self._targets]
+        self._sizes = column(layout.nbytes for layout in self._layouts)[kind]
+        # An extent is hashed whole when it is first touched, however many batches take from it.
+        self._unverified = np.full(len(self._assignment.selection.overlapped), verify)
+        self._held: dict[int, Array] = {}
+        self._held_box: Box | None = None  # if one window of a large tensor is held
+        self.expect(names)
 
-    def _fetch(self, name: str, box: Box) -> HostArray:
-        if not self._held or self._held[0] != name or geometry.intersect(self._held[1], box) != box:
-            self._held = None
-            self._held = name, *self._read(name, box)
-        _, window, array = self._held
-        return (
-            array
-            if box == window
-            else HOST.fetch(array[(*geometry.as_slices(geometry.relative(box, window)), ...)])
+    def expect(self, names: Sequence[str]) -> None:
+        """Say in which order tensors will be fetched, so that they can be read in batches."""
+        self._upcoming = [self._index[name] for name in names if name in self._index]
+        self._ends = self._sizes[self._upcoming].cumsum()
+        self._cursor = 0
+
+    def _fetch(self, index: int, box: Box) -> HostArray:
+        window = self._held_box
+        if index not in self._held or (window and geometry.intersect(window, box) != box):
+            self._read(index, box)
+        array, window = self._held[index], self._held_box
+        if geometry.shape_of(box) == array.shape:
+            return array  # type: ignore[no-any-return]
+        part = geometry.relative(box, window) if window else box
+        return HOST.fetch(array[(*geometry.as_slices(part), ...)])
+
+    def _read(self, index: int, box: Box) -> None:
+        self._held, self._held_box = {}, None
+        if self._sizes[index] <= HOST.limits.window:
+            batch = self._batch_from(index)
+            kinds, kind = numbered(self._kind[batch].tolist())
+            layouts = [self._layouts[number] for number in kinds]
+            boxes = [geometry.whole(layout.shape) for layout in layouts]
+        else:
+            target, batch, kind = self._targets[self._kind[index]], column([index]), column([0])
+            self._held_box = _window(box, target.shape, target.dtype.itemsize)
+            boxes = [self._held_box]
+            layouts = [Layout.dense(HOST, geometry.shape_of(self._held_box), target.dtype)]
+        assignment, targets = self._assignment, Targets(layouts, kind)
+        targets.allocate(targets.blocks)
+        held = dict(zip(batch.tolist(), targets.results()))
+        for filled in held.keys() & assignment.fills.keys():
+            held[filled][...] = assignment.fills[filled][0]
+        windows = Windows(batch, kind, np.full_like(batch, engine.NEW), boxes, layouts)
+        requests = requests_of(assignment.feeds, assignment.ways, windows)
+        plan = engine.execute(
+            assignment.selection, requests, targets, self._unverified, None, self._allow_overflow
+        )
+        self._unverified[plan.draft.numbers] = False
+        self.report.bytes_read += plan.size
+        self._held = held
+
+    def _batch_from(self, index: int) -> Column:
+        """Return a tensor and those that are expected after it, as far as they fit a window."""
+        try:
+            first = self._cursor = self._upcoming.index(index, self._cursor)
+        except ValueError:
+            return column([index])
+        limit = self._ends[first] - self._sizes[index] + HOST.limits.window
+        return column(
+            dict.fromkeys(self._upcoming[first : self._ends.searchsorted(limit, "right")])
         )
 
-    def _read(self, name: str, box: Box) -> tuple[Box, Array]:
-        shape, dtype = self._assignment.targets[name][:2]
-        window, feeds = _window(box, shape, dtype.itemsize), self._assignment.feeds.get(name, [])
-        verify = name in self._unverified
-        if len(feeds) == 1 and feeds[0].route.rule is SAME_NAME:
-            catalog = self._assignment.checkpoint.catalog
-            if feeds[0].selection.entry.dtype.numpy == dtype and (
-                (array := shortcut.read(catalog, name, verify)) is not None
-            ):
-                self.report.bytes_read += array.nbytes
-                return geometry.whole(shape), array
-        if verify and window != geometry.whole(shape):
-            # A checksum may cover many windows, so it is checked once, in a pass of its own.
-            self._run([(feed.selection, None) for feed in feeds], verify)
-            verify = False
-        (array,) = HOST.allocate([(geometry.shape_of(window), dtype)])
-        if name in self._assignment.fills:
-            array[...] = self._assignment.fills[name][0]
-        self._run([request for feed in feeds for request in feed.requests(window, array)], verify)
-        self._unverified.discard(name)
-        return window, array
 
-    def _run(self, requests: Sequence[Request], verify: bool) -> None:
-        plans = targets.plans(requests, verify)
-        self.report.bytes_read += sum(plan.size for _, plan in plans)
-        execute(plans)
-
-
-def _keeps_rows(
-    wanted: Mapping[str, Target],
-    partitions: Mapping[str, Sequence[int]] | None,
-    name: str,
-    feed: Feed,
-) -> bool:
+def _keeps_rows(partitions: Mapping[str, Sequence[int]] | None, name: str, way: Way) -> bool:
     """Say whether each row of a source stays at its place in its partition."""
     if partitions is None:
         return True
-    route, entry, shape = feed.route, feed.selection.entry, wanted[name].shape
+    route, kind, shape = way.route, way.kind, way.target.shape
     counts = partitions.get(name, ())
     if not isinstance(counts, Sized) or not len(counts) == len(shape) > 0:
         return False
-    all_rows = (0, entry.shape[0])
+    all_rows = (0, kind.shape[0])
     return (
         route.region[0] == route.place[0] == all_rows
         and route.order[0] == 0
         and (route.rows is None or route.axis != 0)
-        and shape[0] == entry.shape[0]
-        and counts[0] == len(cuts := row_cuts(entry))
+        and shape[0] == kind.shape[0]
+        and counts[0] == len(cuts := row_cuts(kind))
         and cuts == even_cuts(shape[0], len(cuts))
     )
 
 
 def _window(box: Box, shape: Shape, itemsize: int) -> Box:
-    """Return what to read for a block: all of a small tensor, or else the blocks that follow."""
-    if math.prod(shape) * itemsize <= WINDOW_BYTES:
-        return geometry.whole(shape)
-    times = max(1, WINDOW_BYTES // (geometry.volume(box) * itemsize))
+    """Return what to read for a block of a large tensor: it, and the blocks that follow."""
+    times = max(1, HOST.limits.window // (geometry.volume(box) * itemsize))
     for axis, ((start, stop), size) in reversed(list(enumerate(zip(box, shape)))):
         if stop < size and all(b - a == 1 for a, b in box[:axis]):
             grown = start, min(size, start + (stop - start) * times)
             return (*box[:axis], grown, *box[axis + 1 :])
     return box
-
-
-def _targets_of(
-    checkpoint: Checkpoint,
-    rules: Sequence[Rule],
-    skip: Callable[[str], bool],
-    cast: NumpyDType | None,
-) -> dict[str, tuple[Shape, DType]]:
-    """Work out the shape and dtype of each tensor that the rules make."""
-    found: dict[str, tuple[Shape, DType]] = {}
-    fusions = Fusions()
-    matcher, shape_after = Matcher(rules), cache(_shape_after)
-    for name in (name for name in checkpoint.catalog.names if not skip(name)):
-        for rule, target in matcher.for_source(name):
-            if rule.drop:
-                continue
-            entry = checkpoint.entry(name)
-            try:
-                shape = shape_after(entry.shape, rule)
-            except ValueError as error:
-                raise MismatchError(f"for '{target}', {error}", checkpoint.path, name) from None
-            if rule.into is not None:
-                fusions.add(target, rule, shape)
-            result = after_cast(entry.dtype.numpy, cast)
-            dtype = entry.dtype if result == entry.dtype.numpy else from_numpy(result)
-            other, other_dtype = found.setdefault(target, (shape, dtype))
-            if other_dtype is not dtype:
-                cause = f"the sources of '{target}' are {other_dtype.name} and {dtype.name}"
-                raise CheckpointError(cause, checkpoint.path, name)
-            if other != shape:
-                found[target] = tuple(map(max, shape, other)), dtype
-    return {
-        name: (fusions.full_shape(name, shape), dtype)
-        for name, (shape, dtype) in sorted(found.items())
-    }
-
-
-def _shape_after(source: Shape, rule: Rule) -> Shape:
-    shape = reshaped(moved_shape(source, rule)[2], rule, ())
-    if rule.resize or rule.reshape is True:
-        raise ValueError("resize=True and reshape=True need a destination to take the shape from")
-    if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):
-        axis = rule.vocab.axis % len(shape)
-        return (*shape[:axis], rule.vocab.new_rows, *shape[axis + 1 :])
-    return regions.smallest_shape(rule.into, shape)

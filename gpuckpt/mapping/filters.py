@@ -3,19 +3,19 @@
 import re
 from collections.abc import Callable, Sequence
 
+from ..catalog.training_state import mistaken_drop
 from ..core.errors import MismatchError, suggest
-from .training_state import mistaken_drop
 
 Patterns = str | Sequence[str] | None
 
 
 def name_filter(
     include: Patterns, exclude: Patterns, dropped: Callable[[str], bool] | None
-) -> Callable[[str], bool]:
-    """Return a test for the names to leave out. Patterns match whole names, as in rules."""
+) -> Callable[[str], bool] | None:
+    """Return a test for the names to leave out, if any are. Patterns match whole names."""
     wanted, unwanted = _compile(include), _compile(exclude)
     if not (wanted or unwanted or dropped):
-        return lambda name: False
+        return None
     return lambda name: (
         (bool(wanted) and not any(pattern.fullmatch(name) for pattern in wanted))
         or any(pattern.fullmatch(name) for pattern in unwanted)

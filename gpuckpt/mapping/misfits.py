@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..core.dtypes import DType, NumpyDType, is_float
+from ..core.errors import MismatchError
 from ..core.geometry import Shape
 
 
@@ -57,3 +59,8 @@ def _for_other_sizes(shape: Shape, room: Shape) -> str:
         f"; along axis {axis}, use vocab if it lists tokens, region or into if parts are fused, "
         "and resize only if every index keeps its meaning"
     )
+
+
+def check_dtype(stored: DType, dtype: NumpyDType) -> None:
+    if stored.numpy != dtype and not (is_float(stored.numpy) and is_float(dtype)):
+        raise MismatchError(f"{stored.name} is not cast to the destination's {dtype}")

@@ -6,18 +6,18 @@ A checkpoint stores the partitions end to end, and does not say which ids they h
     "mod"   0 3 6 | 1 4 7 | 2 5      the default of TF1's embedding_lookup
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from ..catalog import Catalog, Entry
+from ..catalog import Catalog, Kind
 from ..core import geometry
 from ..core.errors import CheckpointError, MismatchError, listed
 
 Cuts: TypeAlias = tuple[tuple[int, int], ...]  # the stored rows of each partition
 
 
-def row_cuts(entry: Entry) -> Cuts:
-    return tuple(sorted({box[0] for box in entry.boxes if box}))
+def row_cuts(kind: Kind) -> Cuts:
+    return tuple(sorted({box[0] for box in kind.boxes if box}))
 
 
 def even_cuts(rows: int, count: int) -> Cuts:
@@ -25,15 +25,15 @@ def even_cuts(rows: int, count: int) -> Cuts:
     return tuple(box[0] for box in geometry.grid((rows,), (count,)))
 
 
-def mod_cuts(entry: Entry) -> Cuts:
+def mod_cuts(kind: Kind) -> Cuts:
     """Return the partitions of a "mod" table, or none if there is only one."""
-    cuts = row_cuts(entry)
+    cuts = row_cuts(kind)
     if not cuts[1:]:
         return ()
-    if cuts != even_cuts(entry.shape[0], len(cuts)):
+    if cuts != even_cuts(kind.shape[0], len(cuts)):
         sizes = [stop - start for start, stop in cuts]
         raise MismatchError(
-            f"partition_strategy='mod' cannot have dealt {entry.shape[0]:,} rows out as {sizes}"
+            f"partition_strategy='mod' cannot have dealt {kind.shape[0]:,} rows out as {sizes}"
         )
     return cuts
 
@@ -47,12 +47,9 @@ def dealt_out(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[tuple[int, in
         yield (row, row + len(range(first, stop, count))), slice(first - start, None, count)
 
 
-def check_order(catalog: Catalog, entries: Iterable[Entry]) -> list[CheckpointError]:
-    """Object to each of `entries` whose rows the graph beside the checkpoint looks up by "mod"."""
-    if catalog.format not in ("tf", "tf-v1"):
-        return []
-    tables = {entry.name: count for entry in entries if (count := len(row_cuts(entry))) > 1}
-    if not tables:
+def check_order(catalog: Catalog, tables: Mapping[str, Kind]) -> list[CheckpointError]:
+    """Object to each partitioned table whose rows the checkpoint's graph looks up by "mod"."""
+    if not tables or catalog.format not in ("tf", "tf-v1"):
         return []
     # Few restores get this far, so the others need not import the graph's schema.
     from ..formats.tensorflow.lookups import partition_strategies
@@ -69,10 +66,10 @@ def check_order(catalog: Catalog, entries: Iterable[Entry]) -> list[CheckpointEr
         return [error.detached()]
     return [
         MismatchError(
-            f"{path} looks its {count} partitions up by 'mod', so its rows are not stored in the "
-            "order of their ids; give its rule partition_strategy='mod'",
+            f"{path} looks its {len(row_cuts(kind))} partitions up by 'mod', so its rows are not "
+            "stored in the order of their ids; give its rule partition_strategy='mod'",
             tensor=name,
         )
-        for name, count in tables.items()
+        for name, kind in tables.items()
         if strategies.get(name) == "mod"
     ]

@@ -1,14 +1,14 @@
 """Tells a warm start, which needs no optimizer state, from a resumed run, which needs it all."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 
-from ..api.checkpoint import Checkpoint
-from .training_state import KERAS_WEIGHTS, is_slot, optimizer_of
+from ..catalog import Catalog
+from ..catalog.training_state import KERAS_WEIGHTS, is_slot, of_optimizer, optimizer_of
 
 
 def lost_state(
-    checkpoint: Checkpoint, left: Mapping[str, str], used: Iterable[str], places: Iterable[str]
+    catalog: Catalog, left: Mapping[str, str], used: Iterable[str], places: Iterable[str]
 ) -> dict[str, str]:
     """Return the entries of `left` whose optimizer the destination has.
 
@@ -16,10 +16,10 @@ def lost_state(
     `used` names the sources that have one, and `places` the destination's arrays and subtrees.
     """
     resumed = set()
-    for name in filter(checkpoint.is_optimizer_state, used):
+    for name in filter(partial(of_optimizer, catalog), used):
         optimizer = optimizer_of(name)
         # One TF1 slot may be wanted for its own sake, but a counter only with the slots.
-        if optimizer or not is_slot(name, checkpoint.catalog.names):
+        if optimizer or not is_slot(name, catalog.names):
             resumed.add(optimizer)
     paths = [_dotted(place) for place in places if KERAS_WEIGHTS not in place]
 

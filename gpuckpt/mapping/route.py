@@ -1,24 +1,23 @@
 """The way from one stored tensor to one destination, as a rule describes it.
 
-A route runs backwards: it turns a window of the destination into views whose axes are the
+A route runs backwards: it turns a window of the destination into strided views whose axes are the
 source's. Filling those views is an ordinary request, so no rule needs a temporary.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import devices
 from ..core import geometry, regions
-from ..core.dtypes import Array, HostArray
+from ..core.dtypes import HostArray
 from ..core.errors import MismatchError
 from ..core.geometry import Box, Shape
-from ..engine.plan import Remapped
+from ..engine import Remap, View
 from . import partitions
 from .misfits import misfit
+from .reshaping import Reshape, groups_of
 from .rules import Rule
 
 
@@ -30,7 +29,6 @@ class Route(NamedTuple):
     order: tuple[int, ...]  # the region's axes after `permute`, those of a single index last
     shape: Shape  # after `reshape`, with the destination's rank
     place: Box  # of the destination; it takes the elements from the first corner of `shape` on
-    back: tuple[int, ...] | None = None  # undoes `order`, if a transpose is all that it takes
     axis: int = 0
     rows: HostArray | None = None  # for a vocabulary: where each index along `axis` goes, or -1
     dealt: partitions.Cuts = ()  # for "mod": the partitions over which the source's rows are dealt
@@ -48,17 +46,16 @@ class Route(NamedTuple):
             return size
         return size // self.place[self.axis][1] * int((self.rows >= 0).sum())
 
-    def views(self, window: Box, out: Array) -> Iterator[tuple[Box, Array]]:
-        """Yield (box of the source, view of `out`), where `out` holds `window` of the target."""
-        if self.back is not None and window == self.place:
-            yield from self._stored(self.region, out.transpose(self.back) if self.back[1:] else out)
-            return
+    def views(self, window: Box, strides: Shape) -> Iterator[View]:
+        """Yield the views that fill `window` of the target, whose memory has these strides."""
         shared = geometry.intersect(self.place, window)
         if shared is None:
             return
-        if shared != window:
-            out = out[geometry.as_slices(geometry.relative(shared, window))]
-        box, rows = geometry.relative(shared, self.place), None
+        offset = geometry.offset_of(geometry.relative(shared, window), strides)
+        sizes = geometry.shape_of(self.region)
+        moved = tuple(sizes[axis] for axis in self.order)
+        groups = groups_of(moved, self.shape)
+        box, remap = geometry.relative(shared, self.place), None
         if self.rows is not None:
             start, stop = shared[self.axis]
             (kept,) = np.nonzero((self.rows >= start) & (self.rows < stop))
@@ -67,48 +64,29 @@ class Route(NamedTuple):
             bounds = int(kept[0]), int(kept[-1]) + 1
             box = (*box[: self.axis], bounds, *box[self.axis + 1 :])
             rows = self.rows[slice(*bounds)]
-            rows = np.where(rows < stop, rows - start, -1)
-        sizes = geometry.shape_of(self.region)
-        moved = tuple(sizes[axis] for axis in self.order)
-        groups = _groups(moved, self.shape)
+            (axis,) = (group.source.start for group in groups if self.axis in group.target)
+            remap = Remap(self.order[axis], np.where(rows < stop, rows - start, -1))
         back = geometry.inverse(self.order)
-        remap = None
-        if rows is not None:
-            (first,) = (ours.start for ours, theirs in groups if self.axis in theirs)
-            remap = _Remap(self.order[first], rows)
-        for found, view in _unreshape(groups, moved, self.shape, box, out, ()):
-            source = tuple(
-                (a + found[i][0], a + found[i][1]) for i, (a, _) in zip(back, self.region)
-            )
-            yield from self._stored(source, view.transpose(back) if back else view, remap)
+        for view in Reshape(moved, self.shape, box, strides).undone(groups, View((), offset, ())):
+            found = (view.region[axis] for axis in back)
+            region = tuple((base + a, base + b) for (a, b), (base, _) in zip(found, self.region))
+            steps = tuple(view.strides[axis] for axis in back)
+            yield from self._stored(View(region, view.offset, steps, remap))
 
-    def _stored(
-        self, box: Box, view: Array, remap: "_Remap | None" = None
-    ) -> Iterator[tuple[Box, Array]]:
-        """Turn a box of the source, whose rows are ids, into boxes of the stored tensor."""
+    def _stored(self, view: View) -> Iterator[View]:
+        """Turn a view whose rows are ids into views of the stored tensor."""
         if not self.dealt:
-            yield box, remap.over(view) if remap else view
+            yield view
             return
         # A partition holds every nth id, so its share of the destination is a strided view.
-        for stored_rows, ids in partitions.dealt_out(self.dealt, *box[0]):
-            if remap and remap.axis == 0:
-                share = _Remap(0, remap.rows[ids].copy()).over(view)
+        for stored_rows, ids in partitions.dealt_out(self.dealt, *view.region[0]):
+            share = view._replace(region=(stored_rows, *view.region[1:]))
+            if view.remap and view.remap.axis == 0:
+                yield share._replace(remap=Remap(0, view.remap.rows[ids]))
             else:
-                share = remap.over(view[ids]) if remap else view[ids]
-            yield (stored_rows, *box[1:]), share
-
-
-class _Remap:
-    """A vocabulary's rows along an axis of the source. Views share one copy on the device."""
-
-    def __init__(self, axis: int, rows: HostArray) -> None:
-        self.axis, self.rows = axis, rows
-        self._uploaded: Array | None = None
-
-    def over(self, view: Array) -> Remapped:
-        if self._uploaded is None:
-            self._uploaded = devices.owner(view).upload(self.rows)
-        return Remapped(view, self.axis, self._uploaded)
+                stride, *others = view.strides
+                offset = view.offset + ids.start * stride
+                yield share._replace(offset=offset, strides=(ids.step * stride, *others))
 
 
 def moved_shape(source: Shape, rule: Rule) -> tuple[Box, tuple[int, ...], Shape]:
@@ -152,11 +130,7 @@ def make_route(source: Shape, rule: Rule, target: Shape) -> Route:
         # Advice about the shape that these steps have made would not apply to the stored one.
         as_stored = rule.permute is None and not rule.reshape and rule.vocab is None
         raise MismatchError(misfit(shape, room, advise=as_stored))
-    shape, sizes = geometry.shape_of(place), geometry.shape_of(region)
-    is_transpose = 0 not in shape and shape == tuple(sizes[axis] for axis in order)
-    return Route(
-        rule, region, order, shape, place, geometry.inverse(order) if is_transpose else None
-    )
+    return Route(rule, region, order, geometry.shape_of(place), place)
 
 
 def _remapping(route: Route, target: Shape) -> Route:
@@ -169,59 +143,8 @@ def _remapping(route: Route, target: Shape) -> Route:
     rows = route.rule.vocab.rows(shape[axis], target[axis])
     moved = tuple(geometry.shape_of(route.region)[index] for index in route.order)
     if 0 not in shape and not any(
-        theirs == range(axis, axis + 1) and len(ours) == 1 for ours, theirs in _groups(moved, shape)
+        group.target == range(axis, axis + 1) and len(group.source) == 1
+        for group in groups_of(moved, shape)
     ):
         raise MismatchError("reshape may not split or merge the vocabulary's axis")
     return route._replace(axis=axis, rows=rows)
-
-
-def _groups(ours: Shape, theirs: Shape) -> list[tuple[range, range]]:
-    """Pair the shortest runs of axes that hold the same elements before and after a reshape."""
-    groups, i, j = [], 0, 0
-    while i < len(ours) or j < len(theirs):
-        a, b = ours[i : i + 1], theirs[j : j + 1]
-        stop_i, stop_j = i + (a == b or b != (1,)), j + (a == b or a != (1,))
-        while (left := math.prod(ours[i:stop_i])) != (right := math.prod(theirs[j:stop_j])):
-            stop_i, stop_j = stop_i + (left < right), stop_j + (left > right)
-        groups.append((range(i, stop_i), range(j, stop_j)))
-        i, j = stop_i, stop_j
-    return groups
-
-
-def _unreshape(
-    groups: list[tuple[range, range]], ours: Shape, theirs: Shape, box: Box, view: Array, done: Box
-) -> Iterator[tuple[Box, Array]]:
-    """Undo a reshape from `ours` to `theirs` on `box` of the result, which `view` holds.
-
-    The leading axes of `view` are already undone, and hold `done`. Only slicing, and reshapes
-    that need no copy, are applied to it.
-    """
-    if not groups:
-        yield done, view
-        return
-    (source_axes, axes), rest = groups[0], groups[1:]
-    part, sizes = box[axes.start : axes.stop], theirs[axes.start : axes.stop]
-    if len(source_axes) == len(axes) == 1:
-        yield from _unreshape(rest, ours, theirs, box, view, done + part)
-        return
-    lead, inner = len(done), ours[source_axes.start : source_axes.stop]
-    before, after = view.shape[:lead], view.shape[lead + len(axes) :]
-    lengths, strides = geometry.shape_of(part), view.strides[lead : lead + len(axes)]
-    # The axes from `first` on form runs that are even in the view and unbroken in the source.
-    first, length, stride = len(axes), 1, 0
-    while first and length == math.prod(sizes[first:]):
-        if length > 1 and lengths[first - 1] > 1 and strides[first - 1] != stride * length:
-            break
-        first -= 1
-        length, stride = length * lengths[first], stride if length > 1 else strides[first]
-    steps, whole = geometry.row_major(sizes, 1), (slice(None),) * lead
-    for index in itertools.product(*map(range, lengths[:first])):
-        run = view[(*whole, *index, ...)].reshape((*before, length, *after))
-        start = geometry.offset_of(part, steps) + sum(i * step for i, step in zip(index, steps))
-        used = 0
-        for found in geometry.boxes_between(inner, start, start + length):
-            count = geometry.volume(found)
-            piece = run[(*whole, slice(used, used + count))]
-            piece = piece.reshape((*before, *geometry.shape_of(found), *after))
-            yield from _unreshape(rest, ours, theirs, box, piece, done + found)
-            used += count

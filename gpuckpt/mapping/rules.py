@@ -5,8 +5,9 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..core import regions
@@ -92,7 +93,7 @@ class Rule:
             except TypeError:
                 raise TypeError(f"{name} is a list of integers, not {value!r}") from None
 
-    @property
+    @cached_property
     def pattern(self) -> re.Pattern[str]:
         return compile_pattern((self.target or "") if self.source is None else self.source)
 
@@ -163,57 +164,3 @@ def _from_table(table: dict[str, Any], folder: str) -> Rule:
         if isinstance(name, str)
     }
     return dataclasses.replace(rule, vocab=dataclasses.replace(rule.vocab, **beside))
-
-
-class Matcher:
-    """Finds each name's rules, and remembers which rules have been of use."""
-
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._by_source = [(r.pattern.fullmatch, r) for r in rules if r.source is not None]
-        self._by_target = [(r.pattern.fullmatch, r) for r in rules if r.source is None]
-        self._idle = dict.fromkeys(rules)
-
-    def for_source(self, name: str) -> list[tuple[Rule, str]]:
-        """Return the rules that apply to a stored tensor, each with the name of its target."""
-        found: list[tuple[Rule, str]] = []
-        for fullmatch, rule in self._by_source:
-            if (not found or rule.region is not None) and (match := fullmatch(name)):
-                self._idle.pop(rule, None)
-                found.append((rule, name if rule.target is None else match.expand(rule.target)))
-                if rule.region is None:
-                    break
-        return found or [(SAME_NAME, name)]
-
-    def drops_rest(self, name: str) -> bool:
-        """Say whether a rule drops what the regions of earlier ones leave of a stored tensor."""
-        for fullmatch, rule in self._by_source:
-            if rule.drop and fullmatch(name):
-                self._idle.pop(rule, None)
-                return True
-        return False
-
-    def for_target(self, name: str) -> Rule | None:
-        """Return the rule that lets a destination go without a source."""
-        rule = next((rule for fullmatch, rule in self._by_target if fullmatch(name)), None)
-        if rule:
-            self._idle.pop(rule, None)
-        return rule
-
-    def idle(self, names: Sequence[str], near: Callable[[str], str]) -> list[CheckpointError]:
-        """Return an error for each rule that has applied to nothing."""
-        errors = []
-        for rule in self._idle:
-            pattern, hint = rule.pattern, ""
-            if rule.source is None:
-                hint = " that lacks a source"
-            elif shadowed := next(filter(pattern.fullmatch, names), None):
-                hint = f" that is still free: '{shadowed}' is dropped or taken before it"
-            elif partly := next(filter(pattern.search, names), None):
-                hint = f"; it must match a whole name, and is only a part of '{partly}'"
-            else:
-                hint = near(rule.source)
-            errors.append(CheckpointError(f"{rule} matches nothing{hint}"))
-        return errors
-
-
-SAME_NAME = Rule(".*")  # for the names that no rule matches

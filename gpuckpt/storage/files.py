@@ -6,7 +6,7 @@ import io
 import os
 import stat
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -216,3 +216,6 @@ class FileView:
             size = min(max(stop - start, self._page), self._size - start)
             base, data = self._cached = start, self._file.read(self._offset + start, size)
         return data[start - base : stop - base] if start < stop else b""
+
+
+Bytes: TypeAlias = bytes | FileView

@@ -13,11 +13,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
-from urllib.parse import urlsplit
 
 from ..core.errors import CheckpointError
 from .files import File, scatter
-from .store import LOCAL, Store
+from .store import Store
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -25,31 +24,6 @@ _R = TypeVar("_R")
 REQUESTS = 16  # in flight at once
 PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
-_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
-
-
-def connect(url: str, options: Mapping[str, Any]) -> tuple[Store, str]:
-    """Return the store of a URL, and the URL without its secrets."""
-    scheme, _, rest = url.partition("://")
-    if scheme == "file":
-        return LOCAL, rest
-    try:
-        if scheme in ("http", "https"):
-            from .web import WebStore
-
-            parts = urlsplit(url)
-            store: RemoteStore = WebStore(parts, options)
-            return store, f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path or '/'}"
-        import fsspec
-
-        if scheme != "hf" and "@" in rest.partition("/")[0]:
-            raise ValueError("give credentials in storage_options, not in the URL")
-        return RemoteStore(fsspec.filesystem(scheme, **options), options), url
-    except ImportError:
-        packages = f"fsspec {_PACKAGES.get(scheme, 'aiohttp')}"
-        raise CheckpointError(
-            f"{scheme}:// paths need more packages: pip install {packages}"
-        ) from None
 
 
 class RemoteStore(Store):

@@ -2,9 +2,8 @@
 
 import glob
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
 
 from ..core.errors import NotFoundError
 from .files import File
@@ -13,7 +12,6 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 _KEPT_OPEN = 32
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
 class Store:
@@ -58,12 +56,3 @@ class Store:
 
 
 LOCAL = Store()
-
-
-def store_of(path: str, options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
-    """Return the store of a path or a URL, and the path as that store and messages know it."""
-    if not _URL.match(path):
-        return LOCAL, path
-    from .remote import connect
-
-    return connect(path, options or {})

@@ -19,7 +19,6 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from ..core.errors import CheckpointError
-from ..formats import names
 from . import redirects
 from .files import flat_views
 from .remote import PAGE, RemoteStore
@@ -29,16 +28,7 @@ _T = TypeVar("_T")
 _DELAYS = (0.1, 0.4, 1.6)  # seconds before each retry
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 _STALLED = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
-# HTTP cannot list a folder, so these names are tried.
-_USUAL = (
-    names.STATE_FILE,
-    names.DCP_METADATA,
-    "saved_model.pb",
-    "model" + names.SAFETENSORS,
-    "model" + names.SAFETENSORS_INDEX,
-    names.ranked_name(1, 1, 1),
-)
-_METADATA = (".index", ".json", names.STATE_FILE, names.DCP_METADATA)
+_METADATA = (".index", ".json", "checkpoint", ".metadata")  # small files, fetched with their size
 
 
 class WebStore(RemoteStore):
@@ -47,16 +37,16 @@ class WebStore(RemoteStore):
     can_list = False
     caveat = "; HTTP cannot list a folder, so try the URL of one of the checkpoint's files"
 
-    def __init__(self, url: SplitResult, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: SplitResult, options: Mapping[str, Any], usual: Sequence[str]) -> None:
         secrets = {"password": unquote(url.password or ""), "query": url.query}
         super().__init__(HTTPFileSystem(**options), {**options, "url": secrets})
-        self._url = url
+        self._url, self._usual = url, usual
         self._refused: set[str] = set()
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if not self._known and not self._url.query and not path.endswith("/"):
             # Resolving the first path may ask about each of these, a round trip at a time.
-            inside = [os.path.join(path, name) for name in _USUAL]
+            inside = [os.path.join(path, name) for name in self._usual]
             self.map(self._guess, [path, path + ".index", *inside])
         if not path.endswith("/") and super().kind(path):
             return "file"
@@ -65,8 +55,8 @@ class WebStore(RemoteStore):
     def names_in(self, folder: str) -> list[str]:
         if folder.endswith((".index", ".json")):
             return []
-        found = self.map(self._info, [os.path.join(folder, name) for name in _USUAL])
-        return sorted(name for name, info in zip(_USUAL, found) if info)
+        found = self.map(self._info, [os.path.join(folder, name) for name in self._usual])
+        return sorted(name for name, info in zip(self._usual, found) if info)
 
     def refuses(self, path: str) -> bool:
         return path in self._refused

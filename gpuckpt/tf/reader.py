@@ -4,19 +4,15 @@ import os
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
-
 from ..api import checkpoint
-from ..api.checkpoint import Checkpoint, Path
-from ..catalog import KIND, SIZE, decode_name, encode_name
-from ..core import dtypes
+from ..api.checkpoint import Checkpoint, Path, Readable, catalog_of
+from ..catalog import Kind, decode_name, encode_name
 from ..core.dtypes import Array
 from ..core.errors import CheckpointError
-from ..core.geometry import Shape
 from ..formats import paths
-from ..formats.names import STATE_FILE
+from ..formats.names import STATE_FILE, usual_names
 from ..formats.one_save import AmbiguousError
-from ..storage.store import store_of
+from ..storage.connect import store_of
 from .dtypes import DType, enum_name, public_type
 from .shapes import TensorShape
 
@@ -36,46 +32,49 @@ class CheckpointReader:
         return array if array.shape else array[()]
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        return {name: list(shape) for name, (shape, _) in self._kinds()}
+        return {name: list(kind.shape) for name, kind in self._kinds()}
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
-        return {name: public_type(dtype) for name, (_, dtype) in self._kinds()}
+        return {name: public_type(kind.dtype) for name, kind in self._kinds()}
 
     def debug_string(self) -> bytes:
         lines = [
-            f"{name} ({enum_name(dtype.enum)}) {TensorShape(shape)}"
-            + (f", {len(boxes)} slices\n" if len(boxes) > 1 else "\n")
-            for name, shape, dtype, boxes in map(self._checkpoint.entry, self._checkpoint)
+            f"{name} ({enum_name(kind.dtype.enum)}) {TensorShape(kind.shape)}"
+            + (f", {len(kind.boxes)} slices\n" if len(kind.boxes) > 1 else "\n")
+            for name, kind in self._kinds()
         ]
         return encode_name("".join(lines))
 
-    def _kinds(self) -> Iterator[tuple[str, tuple[Shape, dtypes.DType]]]:
-        rows, kinds, table = self._checkpoint.catalog.plains
-        plain = np.where(table[:, SIZE], table[:, KIND], -1).tolist()
-        for name in self._checkpoint:
-            kind = plain[rows[name]] if name in rows else -1
-            yield name, kinds[kind] if kind >= 0 else self._checkpoint.entry(name)[1:3]
+    def _kinds(self) -> Iterator[tuple[str, Kind]]:
+        catalog = catalog_of(self._checkpoint)
+        catalog.check_complete()
+        tensors = catalog.tensors
+        if tensors.faults:
+            catalog.kind_at(min(tensors.faults))
+        return zip(catalog.names, map(tensors.kinds.__getitem__, tensors.kind.tolist()))
 
 
 def _text(name: str | bytes) -> str:
     return decode_name(name) if isinstance(name, bytes) else name
 
 
-def load_checkpoint(ckpt_dir_or_file: Path) -> CheckpointReader:
+def load_checkpoint(ckpt_dir_or_file: Readable) -> CheckpointReader:
     """Open a checkpoint.
 
     >>> reader = gpuckpt.tf.load_checkpoint("model.ckpt")
     >>> reader.get_tensor("emb")
     """
+    if isinstance(ckpt_dir_or_file, Checkpoint):
+        return CheckpointReader(ckpt_dir_or_file)
     return CheckpointReader(checkpoint.open(ckpt_dir_or_file))
 
 
-def list_variables(ckpt_dir_or_file: Path) -> list[tuple[str, list[int]]]:
+def list_variables(ckpt_dir_or_file: Readable) -> list[tuple[str, list[int]]]:
     """Return the sorted (name, shape) of every tensor."""
     return sorted(load_checkpoint(ckpt_dir_or_file).get_variable_to_shape_map().items())
 
 
-def load_variable(ckpt_dir_or_file: Path, name: str, device: str = "cpu") -> Array:
+def load_variable(ckpt_dir_or_file: Readable, name: str, device: str = "cpu") -> Array:
     """Return one tensor. A final ":0" in its name is ignored."""
     return load_checkpoint(ckpt_dir_or_file).get_tensor(name.removesuffix(":0"), device)
 
@@ -83,7 +82,7 @@ def load_variable(ckpt_dir_or_file: Path, name: str, device: str = "cpu") -> Arr
 def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
     """Return the prefix of a folder's newest checkpoint, or None if there is none."""
     given = os.path.expanduser(os.fsdecode(checkpoint_dir))
-    store, folder = store_of(given)
+    store, folder = store_of(given, None, usual_names())
     state = latest_filename or STATE_FILE
     has_state = store.kind(os.path.join(folder, state)) is not None
     if not has_state and store.kind(folder) != "folder":

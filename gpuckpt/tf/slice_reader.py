@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ..api.checkpoint import Checkpoint, Path
 from ..catalog import Extent, decode_name
-from ..core import geometry
+from ..core import geometry, tiling
 from ..core.dtypes import Array
 from ..core.errors import CheckpointError
 from ..core.regions import Region, resolve
 from ..formats import paths
 from ..formats.one_save import check_disjoint
+from ..formats.tensorflow.table import Found
 from ..formats.tensorflow.v1 import Shard, V1Catalog, open_shard
 from ..storage.files import File, MemoryFile
 from ..storage.store import LOCAL
@@ -60,10 +61,10 @@ class _ForeignShard:
     def get(self, key: bytes) -> bytes | None:
         return self._table.get(key)
 
-    def find(self, key: bytes) -> tuple[Extent, bytes, int, int] | None:
+    def find(self, key: bytes) -> Found | None:
         if (value := self.get(key)) is None:
             return None
-        return Extent(MemoryFile(self.file.path, value), 0, len(value), None), value, 0, len(value)
+        return Found(Extent(MemoryFile(self.file.path, value), 0, len(value)), value, 0, len(value))
 
 
 class TensorSliceReader:
@@ -117,21 +118,20 @@ class TensorSliceReader:
             self._load_rest()
         if name not in self._checkpoint:
             return None
-        entry = self._checkpoint.entry(name)
-        return TensorShape(entry.shape), public_type(entry.dtype)
+        kind = self._catalog.kind(name)
+        return TensorShape(kind.shape), public_type(kind.dtype)
 
     def tensors(self) -> dict[str, TensorSliceSet]:
         """Return the slices of each tensor in the loaded shards."""
         sets, catalog = {}, self._catalog
-        for entry in map(catalog.entry, self._checkpoint):
+        for name in self._checkpoint:
+            kind = catalog.kind(name)
             infos = [
                 SliceInfo(TensorSlice(stored), path, geometry.volume(box))
-                for (stored, path), box in zip(catalog.stored_slices(entry), entry.boxes)
+                for (stored, path), box in zip(catalog.stored_slices(name), kind.boxes)
             ]
             by_text = {str(info.slice): info for info in infos}
-            sets[entry.name] = TensorSliceSet(
-                TensorShape(entry.shape), public_type(entry.dtype), by_text
-            )
+            sets[name] = TensorSliceSet(TensorShape(kind.shape), public_type(kind.dtype), by_text)
         return sets
 
     def get_tensor(self, name: str, device: str = "cpu") -> Array:
@@ -143,8 +143,8 @@ class TensorSliceReader:
     ) -> Array:
         """Return any slice of a tensor, given as a TensorSlice, its text or a numpy index."""
         if len(self._catalog.files) < len(self._files) and self.has_tensor(name):
-            entry = self._checkpoint.entry(name)
-            if geometry.find_fault(resolve(region, entry.shape)[0], entry.boxes):
+            kind = self._catalog.kind(name)
+            if tiling.find_fault(resolve(region, kind.shape)[0], kind.boxes):
                 self._load_rest()
         return self._checkpoint.read(
             name, region, device=device if out is None else "auto", out=out

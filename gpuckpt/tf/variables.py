@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..api.checkpoint import Checkpoint
+from ..catalog import Catalog
 from ..core.errors import CheckpointError
 from ..formats.tensorflow import wire
 from ..formats.tensorflow.lookups import partition_strategies
@@ -19,19 +19,19 @@ class GraphVariable(NamedTuple):
     partition_strategy: str | None = None  # "mod" or "div", if the graph looks its rows up
 
 
-def graph_variables(checkpoint: Checkpoint) -> dict[str, GraphVariable]:
+def graph_variables(catalog: Catalog) -> dict[str, GraphVariable]:
     """Describe the tensors that the graph knows, by their names in the checkpoint."""
-    if checkpoint.format == "tf-graph":
+    if catalog.format == "tf-graph":
         return {}  # it has only constants
-    store = checkpoint.catalog.store
-    if (path := graph_path(store, checkpoint.path)) is None:
+    store = catalog.store
+    if (path := graph_path(store, catalog.path)) is None:
         cause = "the checkpoint has no graph: its .meta file or saved_model.pb is missing"
-        raise CheckpointError(cause, checkpoint.path)
+        raise CheckpointError(cause, catalog.path)
     graphs = read_graphs(store, path)
     graph = graphs[0] if graphs else MetaGraphDef()
     nodes = {node.name: node for node in graph.graph_def.node if node.op in VARIABLE_OPS}
     if graph.object_graph_def.nodes:
-        found = _from_objects(graph, nodes, checkpoint)
+        found = _from_objects(graph, nodes, catalog)
     else:
         found = _from_collections(graph, nodes)
     for name, strategy in partition_strategies(graphs).items():
@@ -48,15 +48,15 @@ def _describe(trainable: bool | None, nodes: list[NodeDef], device: str = "") ->
 
 
 def _from_objects(
-    graph: MetaGraphDef, nodes: dict[str, NodeDef], checkpoint: Checkpoint
+    graph: MetaGraphDef, nodes: dict[str, NodeDef], catalog: Catalog
 ) -> dict[str, GraphVariable]:
     objects = graph.object_graph_def.nodes
     shared = {
         node.attr["shared_name"].s: node for node in nodes.values() if "shared_name" in node.attr
     }
     found = {}
-    for name in checkpoint.catalog.names:
-        number = checkpoint.catalog.variable(name).node
+    for name in catalog.names:
+        number = catalog.variable(name).node
         if number is not None and number < len(objects) and objects[number].HasField("variable"):
             variable = objects[number].variable
             node = shared.get(variable.name.encode())

@@ -2,24 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..api import checkpoint, restoring
-from ..api.checkpoint import Path
-from ..api.restoring import Window
-from ..core import dtypes, geometry
+from ..api import loading, restoring
+from ..api.checkpoint import Readable, reading
+from ..api.loading import Home, Names
+from ..core.dtypes import cast_target
 from ..core.errors import releases_on_error
 from ..core.nesting import empty_branches
-from ..engine import targets
-from ..engine.execute import Progress, execute
-from ..mapping.assignment import Target
+from ..devices import HOST
+from ..engine import NEW, Progress
+from ..mapping.assignment import Assignment
 from ..mapping.report import Report
-from ..mapping.rules import Rules, as_rules
+from ..mapping.rules import Rules
 from . import dtensor, models, tensors
+from .describing import Described, identity, plain_parts
 from .extra_state import ExtraState
 from .tensors import Device
 
@@ -28,12 +28,13 @@ __all__ = ["load", "restore"]
 
 @releases_on_error
 def load(
-    path: Path,
-    names: Iterable[str] | None = None,
+    path: Readable,
+    names: Names = None,
     device: Device = "auto",
     dtype: torch.dtype | str | None = None,
     verify: bool = True,
     *,
+    allow_overflow: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -44,31 +45,22 @@ def load(
     What torch has no dtype for, such as strings, stays a numpy array.
     """
     place = tensors.choose_device(device)
-    cast = tensors.NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else dtype
-    with checkpoint.open(path, storage_options=storage_options) as ckpt:
-        if place.type == "cpu":
-            arrays = ckpt.load(names, "cpu", cast, verify, progress=progress)
-            return {name: tensors.from_host(array) for name, array in arrays.items()}
-        results, requests, target = {}, [], dtypes.cast_target(cast)
-        for selection in [ckpt.select(name) for name in ckpt.chosen(names)]:
-            name, shape, stored, _ = selection.entry
-            kind = dtypes.after_cast(stored.numpy, target)
-            native = dtypes.from_numpy(kind).name in tensors.TORCH_TYPES
-            results[name] = result = (
-                tensors.empty(shape, kind, place) if native else np.empty(shape, kind)
-            )
-            requests.append(
-                (selection, tensors.view(result) if isinstance(result, torch.Tensor) else result)
-            )
-        torch.cuda.synchronize(place)
-        execute(targets.plans(requests, verify), progress)
-    return results
+    chosen = tensors.engine_device(place)
+    home = Home(
+        lambda dtype: chosen if tensors.torch_type(dtype) else HOST, tensors.allocators([place])
+    )
+    cast = cast_target(
+        tensors.NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else dtype
+    )
+    with reading(path, storage_options) as catalog:
+        results = loading.load(catalog, names, home, cast, verify, progress, allow_overflow)
+    return dict(zip(results, map(tensors.wrapped, results.values())))
 
 
 @releases_on_error
 def restore(
     model: models.Model,
-    path: Path,
+    path: Readable,
     rules: Rules = None,
     strict: bool = True,
     dry_run: bool = False,
@@ -76,6 +68,7 @@ def restore(
     device: Device = "auto",
     drop_optimizer: bool = False,
     verify: bool = True,
+    allow_overflow: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
@@ -92,52 +85,46 @@ def restore(
     with contextlib.ExitStack() as stack:
         with team.together():
             extra = ExtraState(model, state)
-            state = {name: tensor for name, tensor in state.items() if name not in extra.names}
-            unsaved = models.unsaved(model, state)
-            ckpt = stack.enter_context(checkpoint.open(path, storage_options=storage_options))
-            rules = as_rules(rules)
-            state |= unsaved | extra.destinations(ckpt, rules)
-            parts = {name: dtensor.local(tensor) for name, tensor in state.items()}
-            boxes = {name: dtensor.box_of(tensor, name) for name, tensor in state.items()}
-            wanted = {n: _target(n, state[n], parts[n], n in unsaved) for n in state}
-            branches = empty_branches(model, ".") if isinstance(model, Mapping) else ()
-            assignment = restoring.assign(ckpt, wanted, rules, strict, drop_optimizer, branches)
-            written = {name: parts[name] for name in assignment.written if not wanted[name].blank}
-            windows = [_window(name, boxes[name], part) for name, part in written.items()]
-            restoring.check_apart(windows, ckpt.path)
-            blank = [group[0] for group in assignment.tied.values() if wanted[group[0]].blank]
-            places = {name: _place(state[name], device) for name in blank}
-            made = {
-                name: tensors.empty(geometry.shape_of(boxes[name]), wanted[name].dtype, place)
-                for name, place in ({} if dry_run else places).items()
-            }
-            windows += [_window(name, boxes[name], part) for name, part in made.items()]
-            for used in {part.device for part in (written | made).values() if part.is_cuda}:
-                torch.cuda.synchronize(used)  # an initialiser may still be running, on any stream
-        if not dry_run:
-            torch.autograd.graph.increment_version(
-                [t for n in written for t in (state[n], parts[n])]
+            for name in extra.names:
+                state.pop(name, None)
+            parts = plain_parts(state)
+            unsaved = models.unsaved(model, dict(zip(state, parts)))
+            catalog = stack.enter_context(reading(path, storage_options))
+            matches = restoring.match(catalog, rules, drop_optimizer)
+            added = unsaved | extra.destinations(matches)
+            branches = list(empty_branches(model, ".")) if isinstance(model, Mapping) else []
+            described = Described(
+                state := state | added, parts + plain_parts(added), unsaved, branches
             )
-            restoring.write(assignment, windows, verify, progress, team)
-            models.materialise(model, {wanted[name].identity: part for name, part in made.items()})
-            extra.hand_over({name: made.get(name, state[name]) for name in assignment.written})
-            models.check_materialised(model)
-    return assignment.report.finished(start, dry_run)
-
-
-def _target(name: str, tensor: torch.Tensor, part: torch.Tensor, unsaved: bool) -> Target:
-    dtype = tensors.numpy_type(part, name)
-    shape, identity = tuple(tensor.shape), tensors.identity(part)
-    return Target(shape, dtype, identity, blank=part.is_meta, optional=unsaved, unsaved=unsaved)
-
-
-def _place(tensor: Any, device: Device) -> torch.device:
-    return tensors.choose_device(
-        tensor.device_mesh.device_type if dtensor.is_dtensor(tensor) else device
+            assignment = Assignment(matches, described.destinations, strict)
+            windows, places = described.windows(assignment.written, device)
+            restoring.check_apart(assignment, windows)
+            for place in places:
+                if place.type == "cuda":  # an initialiser may still be running, on any stream
+                    torch.cuda.synchronize(place)
+        if dry_run:
+            return assignment.report.finished(start, dry_run)
+        parts, values = described.parts, list(state.values())
+        changed = windows.destination[windows.addresses != NEW].tolist()
+        wrappers = [values[index] for index in changed if values[index] is not parts[index]]
+        torch.autograd.graph.increment_version([parts[index] for index in changed] + wrappers)
+        allocators = tensors.allocators(places)
+        results = restoring.write(
+            assignment, windows, verify, allow_overflow, progress, allocators, team
+        )
+    made = dict(
+        zip(windows.destination[windows.addresses == NEW].tolist(), map(tensors.wrapped, results))
     )
-
-
-def _window(name: str, box: geometry.Box, part: torch.Tensor) -> Window:
-    view = tensors.view(part)
-    targets.check_writable(view, name)
-    return Window(name, box, view)
+    if made:
+        models.materialise(model, {identity(parts[index]): part for index, part in made.items()})
+    # What was added comes last.
+    extra.hand_over(
+        {
+            name: made.get(index, values[index])
+            for index, name in enumerate(added, len(state) - len(added))
+            if assignment.written[index]
+        }
+    )
+    if made or extra.names:
+        models.check_materialised(model)
+    return assignment.report.finished(start, dry_run)

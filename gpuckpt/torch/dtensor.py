@@ -2,14 +2,14 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ..core.geometry import Box, shape_of
+from ..core.geometry import Box, Shape, shape_of
 from ..engine.sharing import Team
 
 
@@ -34,11 +34,16 @@ def with_local(old: Any, new: torch.Tensor) -> Any:
     )
 
 
-def box_of(tensor: Any, name: str) -> Box:
-    """Return the part of a tensor that this rank holds."""
+class Share(NamedTuple):
+    """The part of a DTensor that this rank holds."""
+
+    shape: Shape  # of the whole
+    box: Box
+    device_type: str
+
+
+def share_of(tensor: Any, name: str) -> Share:
     box = [(0, int(size)) for size in tensor.shape]
-    if not is_dtensor(tensor):
-        return tuple(box)
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         raise TypeError(f"{name!r} is a DTensor on a mesh that this rank is not part of")
@@ -54,7 +59,7 @@ def box_of(tensor: Any, name: str) -> Box:
             f"{name!r} has a local shape {list(local(tensor).shape)} that does not follow from "
             f"its placements {tensor.placements}"
         )
-    return tuple(box)
+    return Share(tuple(tensor.shape), tuple(box), mesh.device_type)
 
 
 def _cuts(tensor: Any, name: str) -> dict[int, list[int]]:
@@ -77,8 +82,10 @@ def _cuts(tensor: Any, name: str) -> dict[int, list[int]]:
     return cuts
 
 
-def team_of(tensors: Iterable[Any]) -> Team:
+def team_of(tensors: Collection[Any]) -> Team:
     """Return the ranks of the DTensors' meshes."""
+    if not any(map(is_dtensor, dict(zip(map(type, tensors), tensors)).values())):
+        return Team()
     meshes = {
         id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)
     }

@@ -1,13 +1,12 @@
 """Tensors that a module gives out by `get_extra_state`, and takes back by `set_extra_state`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ..api.checkpoint import Checkpoint
-from ..mapping.rules import Matcher, Rule
+from ..mapping.matching import Matches
 from .models import Model
 
 # Activation checkpointing and FSDP keep their wrappers out of the state dict's names.
@@ -32,9 +31,9 @@ class ExtraState:
             if takes_it and name in state:
                 self._owners[name], self._current[name] = module, state[name]
 
-    def destinations(self, checkpoint: Checkpoint, rules: Sequence[Rule]) -> dict[str, Any]:
+    def destinations(self, matches: Matches) -> dict[str, Any]:
         """Return a tensor to restore into for each name. A shared module's names share one."""
-        shapes = self._stored_shapes(checkpoint, rules) if self._owners else {}
+        shapes = self._stored_shapes(matches)
         made: dict[torch.nn.Module, torch.Tensor] = {}
         for name, module in self._owners.items():
             current = self._current[name].detach()
@@ -49,16 +48,11 @@ class ExtraState:
             if name in written:
                 module.set_extra_state(written[name])
 
-    def _stored_shapes(
-        self, checkpoint: Checkpoint, rules: Sequence[Rule]
-    ) -> dict[torch.nn.Module, tuple[int, ...]]:
+    def _stored_shapes(self, matches: Matches) -> dict[torch.nn.Module, tuple[int, ...]]:
         """State that is only renamed keeps its stored shape, as a history may have any length."""
-        matcher, shapes = Matcher(rules), {}
-        for source in checkpoint.catalog.names:
-            rule, target = matcher.for_source(source)[0]
-            if target not in self._owners or rule.drop or rule.resize:
-                continue
+        shapes = {}
+        for source, rule, target in matches.into(self._owners):
             steps = rule.region, rule.permute, rule.reshape, rule.into, rule.vocab
-            if all(step is None for step in steps):
-                shapes[self._owners[target]] = checkpoint.entry(source).shape
+            if not rule.resize and all(step is None for step in steps):
+                shapes[self._owners[target]] = matches.catalog.kind_at(source).shape
         return shapes

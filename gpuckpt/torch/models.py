@@ -7,8 +7,8 @@ import torch
 
 from ..core.errors import listed
 from ..core.nesting import flatten, levels
+from .describing import identity, memory
 from .dtensor import local, with_local
-from .tensors import identity, memory, numpy_type
 
 Model: TypeAlias = torch.nn.Module | Mapping[str, Any]
 
@@ -21,14 +21,12 @@ def state_of(model: Model) -> dict[str, Any]:
     return {
         name: value
         for name, value in state.items()
-        if isinstance(value, torch.Tensor) or not name.endswith("_extra_state")
+        if not name.endswith("_extra_state") or isinstance(value, torch.Tensor)
     }
 
 
 def unsaved(model: Model, state: Mapping[str, Any]) -> dict[str, Any]:
     """Check that writing `state` changes the model, and return the buffers that it leaves out."""
-    for name, tensor in state.items():
-        numpy_type(local(tensor), name)
     if isinstance(model, Mapping):
         frozen = any(not isinstance(level, MutableMapping) for level in levels(model))
         if frozen and any(local(t).is_meta for t in state.values()):
@@ -78,7 +76,7 @@ def materialise(model: Any, made: Mapping[Hashable, torch.Tensor]) -> None:
     else:
         holders = list(levels(model))
     replacements: dict[tuple[Hashable, bool], torch.Tensor] = {}
-    for holder in holders if made else ():
+    for holder in holders:
         for name, old in holder.items():
             is_meta = isinstance(old, torch.Tensor) and local(old).is_meta
             if not is_meta or (key := identity(local(old))) not in made:

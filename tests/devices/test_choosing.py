@@ -103,3 +103,29 @@ def test_a_forked_child_leaves_the_parents_gpu_alone(fake, monkeypatch):
     if (child := os.fork()) == 0:
         os._exit(gpuckpt.devices.choose("auto").name != "cpu")
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("loaded", "installed", "major"),
+    [
+        ("12.8", {}, 12),
+        (None, {"torch": ["nvidia-cudnn-cu12==9.1"]}, 12),
+        (None, {"jax-cuda12-plugin": []}, 12),
+        (None, {"torch": ["sympy"], "jax": []}, 13),
+    ],
+)
+def test_the_install_hint_follows_torch_and_jax(monkeypatch, tmp_path, loaded, installed, major):
+    from gpuckpt.devices import installing
+
+    for name, requirements in installed.items():
+        folder = tmp_path / f"{name.replace('-', '_')}-1.0.dist-info"
+        folder.mkdir()
+        lines = [f"Name: {name}", "Version: 1.0", *(f"Requires-Dist: {r}" for r in requirements)]
+        (folder / "METADATA").write_text("\n".join(lines))
+    torch = loaded and types.SimpleNamespace(version=types.SimpleNamespace(cuda=loaded))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(installing.nvml, "cuda_major", lambda: 13)
+    monkeypatch.setattr(
+        sys, "path", [str(tmp_path), *(p for p in sys.path if "-packages" not in p)]
+    )
+    assert f"cupy-cuda{major}x" in installing.install_command()

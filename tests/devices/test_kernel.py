@@ -32,7 +32,9 @@ def test_casts_round_as_numpy_does(tmp_path, source, target):
     cases = hard_cases(source)
     arrays = {"by four": cases, "singly": cases[:-1]}
     gpuckpt.save(tmp_path / "m", arrays)
-    for name, found in gpuckpt.load(tmp_path / "m", device="cuda", dtype=target).items():
+    for name, found in gpuckpt.load(
+        tmp_path / "m", device="cuda", dtype=target, allow_overflow=True
+    ).items():
         assert_same(found, cast(arrays[name], target), nan_bits=False)
 
 
@@ -53,7 +55,9 @@ def test_permutations_at_every_width_and_alignment(tmp_path, seed):
     canvas = values(target, [shape[axis] + 2 * margin for axis in order], "canaries")
     inner = tuple(slice(margin, margin + shape[axis]) for axis in order)
     base = to_device(canvas, "cuda")
-    gpuckpt.open(tmp_path / "m").read("w", out=base[inner].transpose(np.argsort(order).tolist()))
+    gpuckpt.open(tmp_path / "m").read(
+        "w", out=base[inner].transpose(np.argsort(order).tolist()), allow_overflow=True
+    )
     canvas[inner] = cast(array, target).transpose(order)
     assert_same(base, canvas, nan_bits=target == kind)
 

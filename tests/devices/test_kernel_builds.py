@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpuckpt.devices import copy_table
+from gpuckpt.devices.patterns import Axis, pattern_of
 from tests.support import ROOT
 
 
@@ -17,11 +17,13 @@ from tests.support import ROOT
 def test_nvrtc(arch):
     from cupy_backends.cuda.libs import nvrtc
 
-    from gpuckpt.devices.cuda import OPTIONS, SOURCE
+    from gpuckpt.devices.cuda.kernel import SOURCE, options
 
     program = nvrtc.createProgram(SOURCE, "scatter.cu", [], [])
     added_by_cupy = ["-ftz=true", "--device-as-default-execution-space"]
-    nvrtc.compileProgram(program, [*OPTIONS, *added_by_cupy, f"-arch={arch}", "--ptxas-options=-v"])
+    nvrtc.compileProgram(
+        program, [*options(0xFFFF), *added_by_cupy, f"-arch={arch}", "--ptxas-options=-v"]
+    )
     log, ptx = nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
     assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
     assert "warning" not in log.lower()
@@ -31,10 +33,23 @@ def test_nvrtc(arch):
     assert "st.global.v4.u32" in ptx
 
 
+def test_a_build_has_only_the_casts_that_it_is_asked_for():
+    from cupy_backends.cuda.libs import nvrtc
+
+    from gpuckpt.devices.cuda.kernel import SOURCE, options
+
+    def size(casts):
+        program = nvrtc.createProgram(SOURCE, "scatter.cu", [], [])
+        nvrtc.compileProgram(program, [*options(casts), "-arch=compute_90"])
+        return len(nvrtc.getPTX(program))
+
+    assert size(0) < size(1 << 9) < size(0xFFFF) / 2
+
+
 def test_under_address_and_undefined_behaviour_sanitizers(fake):
     ask = ["g++", "-print-file-name=libasan.so"], ["g++", "-print-file-name=libstdc++.so"]
     preload = " ".join(subprocess.check_output(command, text=True).strip() for command in ask)
-    tests = ["tests/backends/test_kernel.py", "tests/test_checkpoint.py", "-k", "not 4_gib"]
+    tests = ["tests/devices/test_kernel.py", "tests/test_checkpoint.py", "-k", "not 4_gib"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", "--sanitize", *tests],
         env=os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"},
@@ -61,6 +76,10 @@ def test_under_address_and_undefined_behaviour_sanitizers(fake):
 def test_the_widest_access_is_chosen(view, source, operation, tiled, rank):
     import cupy
 
-    target = view(cupy.empty((64, 64), np.float32))
-    layout = copy_table.transfer(4096, np.dtype(source), None, target)[-1]
+    from gpuckpt.devices.cuda import copy_table
+
+    target, dtype = view(cupy.empty((64, 64), np.float32)), np.dtype(source)
+    strides = np.empty(target.shape, dtype).strides
+    axes = tuple(map(Axis, target.shape, strides, target.strides))
+    layout = copy_table.layout_of(pattern_of(axes, dtype, target.dtype), 0, target.data.ptr % 16)
     assert struct.unpack_from("<III", layout.record) == (operation, tiled, rank)

@@ -9,8 +9,10 @@
 struct Index { unsigned x; };
 static thread_local Index threadIdx, blockIdx;
 static thread_local std::jmp_buf stopped;
-static thread_local unsigned barriers_left;
+static thread_local unsigned barriers_left, casts;
 
+#define CASTS casts
+#define SCATTER scatter
 #define __global__
 #define __device__
 #define __shared__ static thread_local
@@ -24,19 +26,22 @@ static void __syncthreads() {
 
 #include "scatter.cu"
 
-static bool runs_to_its_end(const Copy* table, u64 count, unsigned pass) {
+static bool runs_to_its_end(const Copy* table, u64 count, i64* overflow, unsigned pass) {
     barriers_left = pass;
     if (setjmp(stopped)) return false;
-    scatter(table, count);
+    scatter(table, count, overflow);
     return true;
 }
 
-extern "C" int launch(unsigned blocks, unsigned threads, const Copy* table, u64 count) {
+extern "C" int launch(
+    unsigned built_with, unsigned blocks, unsigned threads, const Copy* table, u64 count, i64* overflow
+) {
+    casts = built_with;
     if (threads != THREADS) return 1;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         for (unsigned pass = 0, finished = 0; finished < threads; ++pass) {
             for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-                finished += runs_to_its_end(table, count, pass);
+                finished += runs_to_its_end(table, count, overflow, pass);
             }
             if (finished % threads) return 2;  // only some of the threads reached a barrier
         }

@@ -45,6 +45,8 @@ def _guarded(fake, method):
             except Exception as error:  # a ctypes callback cannot raise
                 fake.faults.append(f"{method.__name__}: {error!r}")
                 return 0
+            finally:
+                fake.note_context(method.__name__)
 
     return call
 

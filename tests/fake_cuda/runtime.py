@@ -18,6 +18,7 @@ MEMORY = 16 << 30
 POISON = 0xA5
 _PINNED, _DEVICE = 1, 2
 _NULL_STREAM, _NOT_READY = 0, 600
+_WITHOUT_CONTEXT = ("getDevice", "getDeviceCount", "deviceGetAttribute", "deviceGetPCIBusId")
 
 _libc = ctypes.CDLL(None)
 _libc.posix_memalign.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
@@ -38,7 +39,7 @@ def build_emulator(folder, *flags, kernels=ROOT / "kernels"):
 
 def _launcher(library):
     launch = ctypes.CDLL(str(library)).launch
-    launch.argtypes = [ctypes.c_uint, ctypes.c_uint, ctypes.c_uint64, ctypes.c_uint64]
+    launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_uint64] * 3
     return launch
 
 
@@ -65,6 +66,8 @@ class Runtime:
         self.calls = collections.Counter()
         self.shuffle = None  # a random.Random, to let streams run ahead
         self.skipped_wait = None  # a (file, line) whose wait is ignored
+        self.contexts = set()  # the devices on which a call has started one
+        self.lent = None  # a device whose memory a framework's CPU arrays pretend to be
         self.allocations = {}  # address -> (size, kind, device)
         self._emulate = _launcher(emulator)
         self._handles = itertools.count(1000)
@@ -72,6 +75,7 @@ class Runtime:
         self._streams = {(_NULL_STREAM, device): _Stream(device) for device in range(DEVICES)}
         self._events = {}
         self._modules = {}
+        self._casts = {}  # that each module was built with
 
     @contextlib.contextmanager
     def emulating(self, library):
@@ -88,6 +92,11 @@ class Runtime:
         with self.lock:
             for stream in list(self._streams.values()):
                 stream.run()
+
+    def note_context(self, call):
+        """CUDA starts a context on the thread's device at setDevice, and at nearly any call."""
+        if call not in _WITHOUT_CONTEXT:
+            self.contexts.add(self.getDevice())
 
     def maybe_advance(self):
         if self.shuffle and self.shuffle.random() < 0.5:
@@ -168,6 +177,8 @@ class Runtime:
         on_device = {1: [target], 2: [source]}.get(kind, [])
         for address in on_device:
             room, *holder = self._holder(address)
+            if not holder[0] and self.lent == self.getDevice():
+                continue
             assert holder == [_DEVICE, self.getDevice()], "not this device's memory"
             assert size <= room, "past the end of an allocation"
         if not self._holder(source)[1]:  # CUDA takes pageable memory before it returns
@@ -231,7 +242,8 @@ class Runtime:
         return handle
 
     def moduleGetFunction(self, module, name):
-        assert name == "scatter", f"only the project's kernel can run here, not {name}"
+        assert name.startswith("scatter_"), f"only the project's kernel can run here, not {name}"
+        self._casts[module] = int(name.removeprefix("scatter_"))
         return module
 
     def moduleUnload(self, module):
@@ -241,12 +253,14 @@ class Runtime:
         blocks, y, z, threads, block_y, block_z, _, stream, parameters, _ = launch
         assert (y, z, block_y, block_z) == (1, 1, 1, 1)
         assert self._modules[function] == self.getDevice(), "a module of another device"
-        pointers = struct.unpack("2Q", ctypes.string_at(parameters, 16))
-        table, count = (ctypes.c_uint64.from_address(pointer).value for pointer in pointers)
-        assert self._holder(table)[1:] == (_DEVICE, self.getDevice()), "the table is not here"
+        pointers = struct.unpack("3Q", ctypes.string_at(parameters, 24))
+        table, count, overflow = (ctypes.c_uint64.from_address(p).value for p in pointers)
+        is_here = self._holder(table)[1:] == (_DEVICE, self.getDevice())
+        assert is_here or self.lent == self.getDevice(), "the table is not here"
 
         def run():
-            if status := self._emulate(blocks, threads, table, count):
+            casts = self._casts[function]
+            if status := self._emulate(casts, blocks, threads, table, count, overflow):
                 self.faults.append(f"the emulator refused a launch with status {status}")
 
         self._stream(stream).add(run)

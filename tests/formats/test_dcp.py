@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.api.checkpoint import catalog_of
+from gpuckpt.catalog import RAW
 from gpuckpt.cli import main
 from gpuckpt.formats.pytorch import inert_pickle
 from tests.ranks import on_ranks
@@ -178,7 +180,7 @@ def test_storage_offsets_and_strides(tmp_path, view, checksums, device, chunks, 
     finally:
         torch.serialization.set_crc32_options(True)
     with gpuckpt.open(tmp_path) as ckpt:
-        assert ckpt.catalog.locate(ckpt.entry("w"), 0)[2:] != (0, tensor.nbytes, None, False, None)
+        assert catalog_of(ckpt).piece(0, 0)[1:] != (0, tensor.nbytes, RAW)
         for region in (..., np.s_[1:3, 2, 1:]):
             for verify in (True, False):
                 assert_same(

@@ -48,7 +48,21 @@ def test_json_of_empty_lists(tmp_path, place):
         sharding = b'{"__metadata__":{"DCP_SHARDING_INFO":"%b"}}'
         text = (b'{"w":%b}' if place == "header" else sharding) % lists
         (tmp_path / "m.safetensors").write_bytes(with_size(text))
-    assert "MiB of memory, and the limit is 640 MiB" in open_capped(tmp_path)
+    cause = "malformed" if place == "header" else "MiB of memory, and the limit is 640 MiB"
+    assert cause in open_capped(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("entry", "count", "cause"),
+    [
+        (b'"%d":{}', 3_000_000, "objects, and the limit is"),
+        (b'"%d":{"x":[[],[],[],[]]}', 10**6, "malformed"),
+    ],
+)
+def test_a_header_of_small_objects(tmp_path, entry, count, cause):
+    text = b"{%b}" % b",".join(entry % number for number in range(count))
+    (tmp_path / "m.safetensors").write_bytes(with_size(text))
+    assert cause in open_capped(tmp_path)
 
 
 def test_a_pickle_of_empty_dicts(tmp_path):

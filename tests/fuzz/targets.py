@@ -56,11 +56,11 @@ def _read_everything(path):
                     assert region or array.shape == info.shape
             with contextlib.suppress(CheckpointError):
                 (loaded,) = ckpt.load([info.name], "cpu", verify=False).values()
-                # What takes the shortcut must also pass the planner, with the same result.
+                # A lone read makes no plan, and must give the same result.
                 try:
-                    assert_same(loaded, ckpt.read(info.name, ..., device="cpu", verify=False))
+                    assert_same(loaded, ckpt.read(info.name, device="cpu", verify=False))
                 except CheckpointError as error:
-                    raise AssertionError("only the planner refuses it") from error
+                    raise AssertionError("only a lone read refuses it") from error
 
 
 def _table(mode, blocks):
@@ -213,8 +213,11 @@ def _build_safetensors(folder, parts):
     paths[1].unlink(missing_ok=True)
     for path, header, data in zip(paths, parts[1::2] or [b""], [*parts[2::2], b""]):
         path.write_bytes(struct.pack("<Q", len(header)) + header + data)
-    (folder / "m.safetensors.index.json").write_bytes(parts[0])
-    return folder / "m.safetensors.index.json" if parts[0] else paths[0]
+    index = folder / "m.safetensors.index.json"
+    index.unlink(missing_ok=True)
+    if parts[0]:
+        index.write_bytes(parts[0])
+    return index if parts[0] else paths[0]
 
 
 def _dcp_seeds(folder):

@@ -9,6 +9,7 @@ __R_N.distcp  one `torch.save` archive after another, each holding a chunk or an
 import collections
 import contextlib
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator
 from functools import lru_cache
@@ -16,7 +17,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...catalog import Catalog, Entry, Extent, Piece
+from ...catalog import (
+    MAX_METADATA,
+    RAW,
+    UNCHECKED,
+    Catalog,
+    Extent,
+    Form,
+    Kind,
+    Piece,
+    SlicewiseCatalog,
+    check_shape,
+)
 from ...catalog.stream import Stream
 from ...core import dtypes, geometry
 from ...core.dtypes import DType, HostArray
@@ -24,8 +36,6 @@ from ...core.errors import CheckpointError
 from ...core.geometry import Box, Shape
 from ...storage.store import Store
 from ..names import Location, check_inside
-from ..tensorflow.slices import check_shape
-from ..tensorflow.table import MAX_METADATA
 from . import inert_pickle
 from .inert_pickle import Made
 from .torch_archive import View, check_members, find_tensor, torch_type
@@ -75,7 +85,7 @@ def _places(storage_data: Made, size: int) -> dict[tuple[str, Shape | None], _Pl
     return places
 
 
-class DcpCatalog(Catalog):
+class DcpCatalog(SlicewiseCatalog):
     format = "dcp"
 
     def __init__(self, store: Store, path: str) -> None:
@@ -94,17 +104,17 @@ class DcpCatalog(Catalog):
         self.files = store.files([os.path.join(os.path.dirname(path), name) for name in names])
         file.check_unchanged()
         self._files = dict(zip(names, self.files))
-        self.names = dict.fromkeys(sorted(self._tensors))
+        self.names = dict(zip(sorted(self._tensors), itertools.count()))
 
     @property
     def stamp(self) -> bytes:
         return self._stamp
 
-    def entry(self, name: str) -> Entry:
+    def kind_of(self, name: str) -> Kind:
         with _structure():
             about = self._tensors[name]
             if about.maker.name == "BytesStorageMetadata":
-                return Entry(name, (), _BYTES, ((),))
+                return Kind((), _BYTES, ((),))
             fields = about.attributes()
             properties = fields["properties"]
             kind = properties.attributes().get("dtype") or properties.state[0]
@@ -122,12 +132,13 @@ class DcpCatalog(Catalog):
                 boxes.append(box)
                 if len(boxes) > self._counts[name]:
                     raise CheckpointError("more of its slices are listed than are stored")
-            return Entry(name, shape, torch_type(kind), tuple(boxes))
+            return Kind(shape, torch_type(kind), tuple(boxes))
 
-    def locate(self, entry: Entry, index: int) -> Piece:
-        box = entry.boxes[index]
-        corner = None if entry.dtype is _BYTES else tuple(start for start, _ in box)
-        if (place := self._places.get((entry.name, corner))) is None:
+    def piece(self, row: int, index: int) -> Piece:
+        kind = self.kind_at(row)
+        box = kind.boxes[index]
+        corner = None if kind.dtype is _BYTES else tuple(start for start, _ in box)
+        if (place := self._places.get((self.listing[row], corner))) is None:
             raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
         if place.is_transformed:
             raise CheckpointError("it was saved through an extension, such as compression")
@@ -135,17 +146,17 @@ class DcpCatalog(Catalog):
         (offset,), (size,) = check_shape([place.offset]), check_shape([place.length])
         if offset + size > file.size:
             raise file.too_short(offset + size)
-        if entry.dtype is _BYTES:
-            return Piece(box, Extent(file, offset, size, None), 0, size, _as_bytes)
+        if kind.dtype is _BYTES:
+            return Piece(Extent(file, offset, size), 0, size, Form(_as_bytes))
         try:
             extent, view = find_tensor(file, offset, size)
-            if extent.checksum is None:
+            if extent.checksum == UNCHECKED:
                 self.has_checksums = False
-            offset, size, strides = _layout(box, entry.dtype, view)
+            offset, size, strides = _layout(box, kind.dtype, view)
             if offset + size > extent.size:
                 where = geometry.describe(box)
                 raise CheckpointError(f"the slice {where} reaches past its storage")
-            return Piece(box, extent, offset, size, strides=strides)
+            return Piece(extent, offset, size, Form(strides=strides) if strides else RAW)
         except CheckpointError as error:
             raise error.at(file.path) from None
 

@@ -11,15 +11,13 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from ...catalog import Extent
+from ...catalog import UNCHECKED, Codec, Extent, check_shape
 from ...core import dtypes
 from ...core.crc import CRC32
 from ...core.dtypes import DType
 from ...core.errors import CheckpointError
 from ...core.geometry import Shape
-from ...storage.files import File, FileView
-from ..tensorflow.slices import check_shape
-from ..tensorflow.wire import Bytes
+from ...storage.files import Bytes, File, FileView
 from . import inert_pickle
 
 _END = struct.Struct("<4s8xIIH")  # mark, directory size, directory offset, comment size
@@ -27,6 +25,7 @@ _END64 = struct.Struct("<4s36xQQ")
 _LOCATOR64 = 20
 _MEMBER = struct.Struct("<4s6xH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
+_ZIP = Codec(CRC32)
 _IN_EXTRA = 0xFFFFFFFF
 _MAX_RECORD = 1 << 20  # for the directory and for the pickle
 
@@ -71,7 +70,7 @@ def find_tensor(file: File, offset: int, size: int) -> tuple[Extent, View]:
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         cause = f"the archive at byte {offset:,} is damaged or comes from another save ({error})"
         raise file.error(cause) from None
-    return Extent(file, start, length, crc if checked else None, crc=CRC32), view
+    return Extent(file, start, length, crc if checked else UNCHECKED, _ZIP), view
 
 
 def check_members(data: bytes) -> None:

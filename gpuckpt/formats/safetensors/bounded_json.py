@@ -11,7 +11,7 @@ from ...core.errors import CheckpointError
 from ...storage.files import File
 
 MAX_BYTES = 100_000_000  # the limit of the safetensors library
-MAX_MEMORY = 640 << 20  # for one document; the header of 140,000 tensors counts as about 220 MiB
+MAX_MEMORY = 640 << 20  # for one index, or one header's metadata
 MAX_TOTAL_MEMORY = 4 << 30  # for all of a checkpoint's, as DCP lists each tensor for each rank
 _PER_VALUE = 100
 
@@ -52,6 +52,10 @@ class JsonReader:
                 f"its JSON may take {needed >> 20:,} MiB of memory, and the limit is "
                 f"{MAX_MEMORY >> 20:,} MiB"
             )
+        self.charge(file, needed)
+
+    def charge(self, file: File, needed: int) -> None:
+        """Count memory towards the limit for the whole checkpoint."""
         with self._lock:
             if self._total + needed > MAX_TOTAL_MEMORY:
                 raise CheckpointError(

@@ -1,7 +1,4 @@
-"""safetensors: one file, or shards with or without a Hugging Face index.
-
-    file    u64 header size | JSON header | the tensors' bytes, without gaps
-    header  {name: {"dtype", "shape", "data_offsets": [start, stop]}, "__metadata__": {...}}
+"""The catalog of one safetensors file, or of shards with or without a Hugging Face index.
 
 PyTorch DCP writes a variant in which each rank saves its own slices, and `__metadata__` gives
 their corners in DCP_SHARDING_INFO. No file has the full shape, so it is inferred from the slices.
@@ -9,205 +6,195 @@ The format has no checksums.
 """
 
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...catalog import Catalog, Entry, Extent, Piece, Plains, gather_shards
-from ...catalog.stream import STEP, Stream
-from ...core import dtypes, geometry
+from ...catalog import (
+    FAULTY,
+    PLAIN,
+    RAW,
+    STEP,
+    UNCHECKED,
+    Catalog,
+    Extent,
+    Form,
+    Kind,
+    Piece,
+    Pieces,
+    Places,
+    Stream,
+    Tensors,
+    check_shape,
+    gather_shards,
+)
+from ...core import geometry
+from ...core.columns import Column, column
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
-from ...core.geometry import Shape
 from ...storage.files import File
 from ...storage.store import Store
 from ..names import RANKED, Location, ranked_name
-from ..tensorflow.slices import check_shape
-from . import bounded_json, holes
 from .bounded_json import JsonReader
+from .header import Header, read_header
 from .shard_sets import omitted_shards, read_index, with_all_ranks
 
-MAX_HEADER = bounded_json.MAX_BYTES
-METADATA = "__metadata__"
-_SHARDING = "DCP_SHARDING_INFO"
 
-_NAMES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F4": "float4_e2m1fn"}
-_NAMES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
-_NAMES |= {
-    f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)
-}
-_NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
-_NAMES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
-_TYPES = {code: dtypes.BY_NAME[name] for code, name in _NAMES.items()}
-CODES = {name: code for code, name in _NAMES.items()}
+class _Part(NamedTuple):
+    """What one file holds of a tensor."""
 
-
-class _Stored(NamedTuple):
     file: File
-    offset: int
-    size: int
-    code: Any
-    shape: Any
+    kind: Kind | CheckpointError
     corner: Any  # None unless it is a slice
-
-
-class _Header(NamedTuple):
-    file: File
-    tensors: dict[str, _Stored]
-    metadata: dict[str, Any]
-
-
-def _read_header(reader: JsonReader, file: File) -> _Header:
-    size = int.from_bytes(file.read(0, 8), "little")
-    if size > MAX_HEADER:
-        raise file.error("it is not a safetensors file: its header would exceed the limit")
-    header, base = reader.read(file, 8, size), 8 + size
-    try:
-        metadata = dict((header.pop(METADATA, None) or {}).items())
-        # These describe the file's own layout, so they are not passed on.
-        sharding, _ = metadata.pop(_SHARDING, None), metadata.pop("DCP_VERSION", None)
-        corners = None if sharding is None else reader.parse(file, sharding.encode())
-        tensors = {}
-        for name, about in header.items():
-            start, stop = about["data_offsets"]
-            if type(start) is not int or type(stop) is not int or stop < start:
-                raise ValueError(f"offsets of '{name}'")
-            corner = None if corners is None else list(corners[name]["saved_offsets"])
-            tensors[name] = _Stored(
-                file, base + start, stop - start, about["dtype"], about["shape"], corner
-            )
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise file.error(f"its header is malformed ({type(error).__name__}: {error})") from None
-    # Without checksums, that the tensors fill the file exactly is the only sign of a sound header.
-    end = base
-    for offset, size in sorted((stored.offset, stored.size) for stored in tensors.values()):
-        if offset != end:
-            raise file.error(f"its tensors overlap or leave a gap at byte {end:,}")
-        end += size
-    if end < file.size:
-        raise file.error(f"its tensors end at byte {end:,}, but it has {file.size:,}")
-    if end == file.size and holes.may_be_unfinished(file, base):
-        spans = [_span(name, stored) for name, stored in tensors.items() if stored.size]
-        holes.check_written(file, sorted(spans))
-    return _Header(file, tensors, metadata)
-
-
-def _span(name: str, stored: _Stored) -> holes.Span:
-    try:
-        item, shape = _dtype(stored).numpy.itemsize, check_shape(stored.shape)
-    except CheckpointError:  # which is reported when the tensor is asked for
-        item, shape = 1, ()
-    row = holes.row_length(shape)
-    return holes.Span(stored.offset, stored.offset + stored.size, name, item, row)
-
-
-def _joined_metadata(headers: Sequence[_Header]) -> dict[str, Any]:
-    """Merge the shards' metadata. A value that differs from the first is kept as "FILE:KEY"."""
-    joined: dict[str, Any] = {}
-    for header in headers:
-        for key, value in header.metadata.items():
-            if joined.setdefault(key, value) != value:
-                joined[f"{os.path.basename(header.file.path)}:{key}"] = value
-    return joined
 
 
 class SafetensorsCatalog(Catalog):
     format = "safetensors"
     has_checksums = False
+    _table: Column
+    _corners: list[Any]  # of each part, or none at all
 
     def __init__(
         self, store: Store, path: str, files: Sequence[File], homes: dict[str, str]
     ) -> None:
         """`homes` gives the file that an index names for each tensor."""
         self.path, self.files, self._homes = path, files, homes
-        headers, damage = gather_shards(store, path, files, partial(_read_header, JsonReader()))
+        headers, damage = gather_shards(store, path, files, partial(read_header, JsonReader()))
         self.metadata = _joined_metadata(headers)
-        self._stored: dict[str, list[_Stored]] = {}
-        for header in headers:
-            for name, stored in header.tensors.items():
-                if (
-                    stored.corner is not None
-                    or homes.get(name, stored.file.path) == stored.file.path
-                ):
-                    self._stored.setdefault(name, []).append(stored)
-        self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
-        self._teams = (
-            {self._team(parts) for parts in self._stored.values()} if self._ranks else set()
-        )
-        omitted = omitted_shards(store, path, set(homes.values()))
-        self.damage = [*damage, *self._lost_shards(), *omitted]
+        names = self._tabulate(headers)
         broken = {error.file for error in damage}
         listed = [name for name, home in homes.items() if home not in broken]
-        self.names = dict.fromkeys(sorted({*self._stored, *listed}))
+        self.names = dict(zip(sorted(dict.fromkeys(names + listed)), itertools.count()))
+        # The parts of row r are `_table[_edges[r] : _edges[r + 1]]`.
+        rows = self.rows(names)
+        order = rows.argsort(kind="stable")
+        self._table = self._table[order]
+        self._edges = rows[order].searchsorted(np.arange(len(self.names) + 1))
+        self._corners = self._corners and [self._corners[part] for part in order.tolist()]
 
-    def entry(self, name: str) -> Entry:
-        if name not in self._stored:
-            raise CheckpointError("the index puts it here, but it is absent", self._homes[name])
-        parts = self._stored[name]
-        dtype, shapes = _dtype(parts[0]), [check_shape(part.shape) for part in parts]
+        self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
+        self._teams = {self._team(self._parts(row)) for row in self.names.values() if self._ranks}
+        omitted = omitted_shards(store, path, set(homes.values()))
+        self.damage = [*damage, *self._lost_shards(), *omitted]
+
+    def _tabulate(self, headers: Sequence[Header]) -> list[str]:
+        """Make a table of each part's file, start, size and kind. Returns the parts' names."""
+        numbers = {file: number for number, file in enumerate(self.files)}
+        is_sliced = any(header.corners for header in headers)
+        names: list[str] = []
+        known: dict[object, int] = {}
+        self._kinds: list[Kind | CheckpointError] = []
+        self._corners = []
+        tables = [np.empty((0, 4), np.int64)]
+        for header in headers:
+            own = []
+            for kind in header.kinds:
+                key = (kind.shape, kind.dtype) if isinstance(kind, Kind) else kind
+                own.append(known.setdefault(key, len(known)))
+                if len(known) > len(self._kinds):
+                    self._kinds.append(kind)
+            file = np.full_like(header.start, numbers[header.file])
+            table = np.stack([file, header.start, header.size, column(own)[header.kind]], 1)
+            here, path = header.names, header.file.path
+            if self._homes and header.corners is None:
+                counts = [self._homes.get(name, path) == path for name in here]
+                here, table = list(itertools.compress(here, counts)), table[np.array(counts, bool)]
+            names += here
+            tables.append(table)
+            if is_sliced:
+                self._corners += header.corners or [None] * len(here)
+        self._table = np.concatenate(tables)
+        return names
+
+    def _parts(self, row: int) -> list[_Part]:
+        first, stop = self._edges[row : row + 2].tolist()
+        corners = self._corners[first:stop] or itertools.repeat(None)
+        return [
+            _Part(self.files[file], self._kinds[kind], corner)
+            for (file, _, _, kind), corner in zip(self._table[first:stop].tolist(), corners)
+        ]
+
+    def describe(self) -> Tensors:
+        kinds = [*(kind if isinstance(kind, Kind) else FAULTY for kind in self._kinds), FAULTY]
+        faulty = len(kinds) - 1
+        kind = np.append(self._table[:, 3], faulty)[self._edges[:-1]]
+        is_simple = np.array([each is not FAULTY for each in kinds])[kind]
+        is_simple &= (np.diff(self._edges) == 1) & (not self._corners)
+        known: dict[object, int] = {}
+        faults = {}
+        for row in (~is_simple).nonzero()[0].tolist():
+            try:
+                own = self._assembled(row)
+            except CheckpointError as error:
+                kind[row], faults[row] = faulty, error.detached()
+                continue
+            kind[row] = number = known.setdefault((own.shape, own.dtype, own.boxes), len(kinds))
+            if number == len(kinds):
+                kinds.append(own)
+        return Tensors(kinds, kind, faults)
+
+    def _assembled(self, row: int) -> Kind:
+        parts, kinds = self._parts(row), []
+        if not parts:
+            home = self._homes[self.listing[row]]
+            raise CheckpointError("the index puts it here, but it is absent", home)
+        for part in parts:
+            if isinstance(part.kind, CheckpointError):
+                raise part.kind.copy()
+            kinds.append(part.kind)
         if len(parts) == 1 and parts[0].corner is None:
-            return Entry(name, shapes[0], dtype, (geometry.whole(shapes[0]),))
-        corners = [check_shape(part.corner or [0] * len(s)) for part, s in zip(parts, shapes)]
-        for part, shape, corner in zip(parts, shapes, corners):
-            if part.code != parts[0].code or not len(shape) == len(corner) == len(shapes[0]):
+            return kinds[0]
+        boxes = []
+        for part, kind in zip(parts, kinds):
+            corner = check_shape(part.corner or [0] * len(kind.shape))
+            ranks = {len(kind.shape), len(corner), len(kinds[0].shape)}
+            if kind.dtype is not kinds[0].dtype or len(ranks) > 1:
                 cause = f"its dtype or rank is not as in {parts[0].file.path}; are two saves mixed?"
                 raise CheckpointError(cause, part.file.path)
+            boxes.append(tuple((start, start + size) for start, size in zip(corner, kind.shape)))
         self._check_team(parts)
-        boxes = tuple(tuple((a, a + n) for a, n in zip(*pair)) for pair in zip(corners, shapes))
         # An empty slice, of a rank that got no rows, may have its corner beyond the tensor.
         bounds = geometry.bounding([box for box in boxes if geometry.volume(box)] or boxes)
-        return Entry(name, check_shape([stop for _, stop in bounds]), dtype, boxes)
+        return Kind(check_shape([stop for _, stop in bounds]), kinds[0].dtype, tuple(boxes))
 
-    def locate(self, entry: Entry, index: int) -> Piece:
-        file, offset, size = self._stored[entry.name][index][:3]
-        box, extent = entry.boxes[index], Extent(file, offset, size, None)
-        if not entry.dtype.bits:
-            return Piece(box, extent, 0, size)
-        if geometry.volume(box) != 2 * size:
-            raise CheckpointError(f"{size:,} stored bytes cannot be its 4-bit values", file.path)
-        return Piece(box, extent, 0, size, _unpack_nibbles, fills=True)
+    def piece(self, row: int, index: int) -> Piece:
+        number, start, size, _ = self._table[self._edges.item(row) + index].tolist()
+        extent, kind = Extent(self.files[number], start, size), self.kind_at(row)
+        if not kind.dtype.bits:
+            return Piece(extent, 0, size)
+        if geometry.volume(kind.boxes[index]) != 2 * size:
+            raise CheckpointError(
+                f"{size:,} stored bytes cannot be its 4-bit values", extent.file.path
+            )
+        return Piece(extent, 0, size, _NIBBLES)
 
-    @cached_property
-    def plains(self) -> Plains:
-        numbers = {file: number for number, file in enumerate(self.files)}
-        rows: dict[str, int] = {}
-        kinds: dict[tuple[Shape, DType], int] = {}
-        cells: list[int] = []
-        for name, parts in self._stored.items():
-            try:
-                ((file, offset, size, code, shape, corner),) = parts
-                dtype, shape = _TYPES[code], check_shape(shape)
-            except (CheckpointError, KeyError, TypeError, ValueError):
-                continue
-            if corner is None and 0 < size == dtype.plain_size(shape) <= file.size - offset:
-                rows[name] = len(rows)
-                cells += (
-                    kinds.setdefault((shape, dtype), len(kinds)),
-                    numbers[file],
-                    offset,
-                    size,
-                    -1,
-                )
-        return Plains(rows, list(kinds), np.array(cells, np.int64).reshape(-1, 5))
+    def locate(self, rows: Column, indices: Column) -> Pieces:
+        if any(kind.dtype.bits for kind in self.tensors.kinds):
+            return super().locate(rows, indices)
+        file, start, size, _ = self._table[self._edges[rows] + indices].T
+        zero = np.zeros_like(rows)
+        places = Places(file, start, size, zero + UNCHECKED, zero, zero, size, zero)
+        return Pieces(places, self.files, [PLAIN], [RAW], {})
 
     @property
     def stamp(self) -> bytes:
         return hashlib.sha256(ascii(self.metadata).encode()).digest()
 
     def holders(self, name: str) -> Sequence[File]:
-        return [part.file for part in self._stored.get(name, ())]
+        return [part.file for part in self._parts(self.names[name])]
 
     def is_inferred(self, name: str) -> bool:
         # A rank's file has slices, but a file that one process wrote has whole tensors.
-        parts = self._stored.get(name, ())
-        return any(
-            p.corner and (any(p.corner) or p.file in self._ranks or not self._homes) for p in parts
+        return bool(self._corners) and any(
+            part.corner and (any(part.corner) or part.file in self._ranks or not self._homes)
+            for part in self._parts(self.names[name])
         )
 
-    def _team(self, parts: Sequence[_Stored]) -> frozenset[str]:
+    def _team(self, parts: Sequence[_Part]) -> frozenset[str]:
         return frozenset(self._ranks[part.file][1] for part in parts if part.file in self._ranks)
 
     def _lost_shards(self) -> Iterator[CheckpointError]:
@@ -221,7 +208,7 @@ class SafetensorsCatalog(Catalog):
                     "the file is missing; copy all of the checkpoint's files", where
                 )
 
-    def _check_team(self, parts: Sequence[_Stored]) -> None:
+    def _check_team(self, parts: Sequence[_Part]) -> None:
         """Refuse a tensor that may have had a slice in a lost file, as it would look smaller."""
         if self.damage:
             raise CheckpointError(f"its shape cannot be inferred, because of {self.damage[0]}")
@@ -235,10 +222,14 @@ class SafetensorsCatalog(Catalog):
             raise CheckpointError(f"its shape cannot be inferred, because {name} is missing")
 
 
-def _dtype(stored: _Stored) -> DType:
-    if not isinstance(stored.code, str) or stored.code not in _TYPES:
-        raise CheckpointError(f"its dtype, {str(stored.code)[:40]}, is not supported")
-    return _TYPES[stored.code]
+def _joined_metadata(headers: Sequence[Header]) -> dict[str, Any]:
+    """Merge the shards' metadata. A value that differs from the first is kept as "FILE:KEY"."""
+    joined: dict[str, Any] = {}
+    for header in headers:
+        for key, value in header.metadata.items():
+            if joined.setdefault(key, value) != value:
+                joined[f"{os.path.basename(header.file.path)}:{key}"] = value
+    return joined
 
 
 def _unpack_nibbles(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
@@ -246,6 +237,9 @@ def _unpack_nibbles(stream: Stream, dtype: DType, count: int) -> Iterator[HostAr
     while stream.left:
         packed = np.frombuffer(stream.take(min(stream.left, STEP)), np.uint8)
         yield np.stack([packed & 15, packed >> 4], axis=1).reshape(-1).view(dtype.numpy)
+
+
+_NIBBLES = Form(_unpack_nibbles, fills=True)
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:

@@ -17,9 +17,7 @@ from .. import names
 from ..folders import saved_model
 from ..metadata import DEFAULT_LABEL
 from ..writer import FormatWriter, Share, shards_of
-from .reader import CODES, MAX_HEADER, METADATA
-
-_LAYOUT_KEYS = ("DCP_SHARDING_INFO", "DCP_VERSION")
+from .header import CODES, MAX_HEADER, METADATA, SHARDING, VERSION
 
 
 class SafetensorsWriter(FormatWriter):
@@ -49,7 +47,7 @@ class SafetensorsWriter(FormatWriter):
 
     @classmethod
     def metadata_refusal(cls, key: str, value: str) -> str | None:
-        if key in _LAYOUT_KEYS:
+        if key in (SHARDING, VERSION):
             return "readers take that key for the layout of DCP's slices"
         return None if _is_unicode(key + value) else "safetensors holds only valid Unicode"
 
@@ -59,6 +57,11 @@ class SafetensorsWriter(FormatWriter):
         if variant:  # transformers lists model.fp16-* in model.safetensors.index.fp16.json
             first.append(f"{base}{self.suffix}.index{variant}.json")
         return [*filter(os.path.lexists, first), *shards_of(self._stem, names.NUMBERED)]
+
+    @classmethod
+    def ordered(cls, share: Share) -> Share:
+        # With the widest types first, every tensor is aligned for readers that map the file.
+        return sorted(share, key=lambda part: -part[0].dtype.numpy.itemsize)
 
     def write(self, output: Output, shares: Sequence[Share], metadata: Mapping[str, str]) -> None:
         groups = [[source for source, _ in share] for share in shares if share] or [[]]
@@ -85,8 +88,6 @@ def _stored_size(shape: Shape, dtype: DType) -> int:
 
 
 def _write_file(out: BinaryIO, sources: Sequence[Source], metadata: dict[str, str]) -> None:
-    # With the widest types first, every tensor is aligned for readers that map the file.
-    sources = sorted(sources, key=lambda source: -source.dtype.numpy.itemsize)
     header: dict[str, Any] = {METADATA: metadata}
     end = 0
     for source in sources:

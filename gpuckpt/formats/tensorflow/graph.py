@@ -5,14 +5,15 @@
 The file is walked in place, so weights are never copied through protobuf. It has no checksums.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from ...catalog import Catalog, Entry, Extent, Piece, decode_name
-from ...core import dtypes, geometry
+from ...catalog import Catalog, Extent, Kind, Piece, SlicewiseCatalog, decode_name
+from ...core import dtypes
 from ...core.errors import CheckpointError
-from ...storage.files import File, FileView
+from ...storage.files import Bytes, File, FileView
 from ...storage.store import Store
 from ..names import Location
 from . import slices, wire
@@ -24,18 +25,19 @@ _MAX_TEXT = 1 << 16  # for a name or a shape
 _PAGE = 1 << 14
 
 
-class ProtoCatalog(Catalog):
+class ProtoCatalog(SlicewiseCatalog):
     """The TensorProtos at known ranges of a file."""
 
     format = "tf-graph"
     has_checksums = False
 
     def __init__(self, file: File, ranges: Mapping[str, tuple[int, int]]) -> None:
-        self.path, self.files, self.names = file.path, [file], ranges.keys()
+        self.path, self.files = file.path, [file]
+        self.names = dict(zip(ranges, itertools.count()))
         self._ranges = ranges
         self._data = FileView(file, 0, file.size)
 
-    def entry(self, name: str) -> Entry:
+    def kind_of(self, name: str) -> Kind:
         enum, shape = 0, b""
         for number, kind, start, stop in wire.fields(self._data, *self._ranges[name]):
             if (number, kind) == (1, wire.VARINT):
@@ -44,33 +46,32 @@ class ProtoCatalog(Catalog):
                 shape += _text(self._data, start, stop)
             elif number > 2 and enum and shape:
                 break  # the values follow, perhaps as millions of fields
-        dims = slices.parse_shape(shape)
-        return Entry(name, dims, dtypes.from_enum(enum), (geometry.whole(dims),))
+        return Kind.whole(slices.parse_shape(shape), dtypes.from_enum(enum))
 
-    def locate(self, entry: Entry, index: int) -> Piece:
-        file, (start, stop) = self.files[0], self._ranges[entry.name]
-        if self._filled(entry) and self._all_filled > MAX_FILLED:
+    def piece(self, row: int, index: int) -> Piece:
+        file, kind, (start, stop) = (
+            self.files[0],
+            self.kind_at(row),
+            self._ranges[self.listing[row]],
+        )
+        if self._filled(row) and self._all_filled > MAX_FILLED:
             raise CheckpointError(
                 f"the file expands {self._all_filled:,} bytes from repeated values, and the "
                 f"limit is {MAX_FILLED:,}"
             )
-        extent, data = Extent(file, start, stop - start, None), FileView(file, start, stop - start)
-        return locate_values(extent, data, 0, len(data), entry.dtype, entry.boxes[0], fills=True)
+        extent, data = Extent(file, start, stop - start), FileView(file, start, stop - start)
+        return locate_values(extent, data, 0, len(data), kind.dtype, kind.boxes[0], fills=True)
 
-    def _filled(self, entry: Entry) -> int:
-        start, stop = self._ranges[entry.name]
-        count = math.prod(entry.shape)
-        return count * entry.dtype.numpy.itemsize if count > stop - start else 0
+    def _filled(self, row: int) -> int:
+        kind, (start, stop) = self.kind_at(row), self._ranges[self.listing[row]]
+        count = math.prod(kind.shape)
+        return count * kind.dtype.numpy.itemsize if count > stop - start else 0
 
     @cached_property
     def _all_filled(self) -> int:
-        total = 0
-        for name in self.names:
-            try:
-                total += self._filled(self.entry(name))
-            except CheckpointError:
-                continue
-        return total
+        return sum(
+            self._filled(row) for row in self.names.values() if row not in self.tensors.faults
+        )
 
 
 def may_be_graph(file: File) -> bool:
@@ -95,7 +96,7 @@ def open_catalog(store: Store, location: Location) -> Catalog:
     return ProtoCatalog(file, dict(sorted(ranges.items())))
 
 
-def _text(data: wire.Bytes, start: int, stop: int) -> bytes:
+def _text(data: Bytes, start: int, stop: int) -> bytes:
     if stop - start > _MAX_TEXT:
         raise CheckpointError(f"a name or shape exceeds the limit of {_MAX_TEXT:,} bytes")
     return data[start:stop]

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 
+from ...catalog import MAX_METADATA
 from ...core.errors import CheckpointError
 from ...pb.graph_pb2 import MetaGraphDef, SavedModel
 from ...storage.store import Store
 from ..names import SHARD
 from . import wire
-from .table import MAX_METADATA
 
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 

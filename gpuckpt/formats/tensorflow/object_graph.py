@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...catalog import Variable, decode_name
+from ...catalog.training_state import KERAS_WEIGHTS, SETTINGS
 from ...core.errors import CheckpointError
-from ...mapping.training_state import KERAS_WEIGHTS, SETTINGS
 from ...pb.checkpoint_pb2 import TrackableObjectGraph
 from . import wire
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import TypeAlias
 
+from ...catalog import check_shape
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, Shape
 from ...pb.checkpoint_pb2 import VersionDef
@@ -23,8 +24,6 @@ from .wire import parse
 Slice: TypeAlias = tuple[tuple[int, int], ...]
 
 FULL = (0, -1)
-MAX_RANK = 64  # numpy's limit
-MAX_ELEMENTS = 1 << 58  # so that the bytes of the widest type fit an int64
 VERSION = VersionDef(producer=1)
 SLICE_KEY = re.compile(rb"\x00(?:[^\x00\xff]|\x00\xff|\xff\x00)*+\x00\x01")
 
@@ -40,22 +39,6 @@ def check_version(version: VersionDef) -> None:
 @lru_cache(maxsize=4096)
 def parse_shape(stored: bytes) -> Shape:
     return check_shape([dim.size for dim in parse(TensorShapeProto, stored).dim])
-
-
-def check_shape(sizes: object) -> Shape:
-    """Return a shape from a file, if an array can have it."""
-    if not isinstance(sizes, list | tuple):
-        raise CheckpointError("a shape is not a list of integers")
-    if len(sizes) > MAX_RANK:
-        raise CheckpointError(f"its rank is {len(sizes)}, and an array's limit is {MAX_RANK}")
-    elements = 1
-    for size in sizes:
-        if type(size) is not int:
-            raise CheckpointError("a size or an offset is not an integer")
-        elements *= size or 1  # numpy refuses a huge shape even if it is empty
-        if size < 0 or elements > MAX_ELEMENTS:
-            raise CheckpointError("a shape or an offset is negative or too large")
-    return tuple(sizes)
 
 
 def shape_proto(shape: Iterable[int]) -> TensorShapeProto:
@@ -98,17 +81,17 @@ def slice_of(box: Box, shape: Shape) -> Slice:
 
 
 def slice_key(name: bytes, stored: Slice) -> bytes:
-    return _key_head(name) + _key_tail(stored)
+    return key_head(name) + key_tail(stored)
 
 
 @lru_cache(maxsize=16)
-def _key_head(name: bytes) -> bytes:
+def key_head(name: bytes) -> bytes:
     escaped = b"\xff\x00".join(run.replace(b"\x00", b"\x00\xff") for run in name.split(b"\xff"))
     return b"\x00" + escaped + b"\x00\x01"
 
 
 @lru_cache(maxsize=4096)
-def _key_tail(stored: Slice) -> bytes:
+def key_tail(stored: Slice) -> bytes:
     rank = bytes([1, len(stored)]) if stored else b"\x00"
     return rank + b"".join(_signed(start) + _signed(length) for start, length in stored)
 

@@ -16,17 +16,15 @@ import contextlib
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from ...catalog import Extent
-from ...catalog.stream import read_whole
+from ...catalog import MAX_METADATA, PLAIN, Codec, Extent
 from ...core.crc import crc32c, mask, unmask
 from ...core.errors import CheckpointError
-from ...storage.files import File, FileView
-from .wire import Bytes, read_varint, varint
+from ...storage.files import Bytes, File, FileView
+from .wire import read_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
-MAX_METADATA = 1 << 30  # bytes of keys and values; 400,000 tensors take about 40 MB
 _FOOTER = 48
 _TRAILER = struct.Struct("<BI")
 _BLOCK = 1 << 18
@@ -53,8 +51,8 @@ def _inflate(stored: bytes) -> bytes:
 
 
 def _contents(extent: Extent) -> bytes:
-    data = read_whole(extent)
-    return data if extent.inflate else data[:-1]
+    data = extent.read()
+    return data if extent.codec.inflate else data[:-1]
 
 
 def _entries(block: Bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -83,6 +81,15 @@ def _entries(block: Bytes) -> Iterator[tuple[bytes, int, int]]:
             raise CheckpointError("damaged table: its keys are out of order")
         position = value + length
         yield key, value, position
+
+
+class Found(NamedTuple):
+    """A key's block, as an extent and as bytes, and the range of its value there."""
+
+    extent: Extent
+    block: Bytes
+    start: int
+    stop: int
 
 
 class Table:
@@ -125,13 +132,10 @@ class Table:
     def get(self, key: bytes) -> bytes | None:
         """Return a key's value, verified."""
         found = self.find(key)
-        return found and self._metadata(found[0])[found[2] : found[3]]
+        return found and self._metadata(found.extent)[found.start : found.stop]
 
-    def find(self, key: bytes) -> tuple[Extent, Bytes, int, int] | None:
-        """Return a key's block, as an extent and as bytes, and the range of its value there.
-
-        Nothing is verified yet: the extent's checksum covers all that was read to find the key.
-        """
+    def find(self, key: bytes) -> Found | None:
+        """Nothing is verified yet: the extent's checksum covers all that was read on the way."""
         number = bisect.bisect_left(self._last_keys, key)
         if number == len(self._handles):
             return None
@@ -140,13 +144,13 @@ class Table:
         latest, block = self._latest
         if latest != number:
             raw = FileView(self.file, extent.offset, extent.size - 1)
-            block = _contents(extent) if extent.inflate else raw
+            block = _contents(extent) if extent.codec.inflate else raw
             self._latest = number, block
         if not walked:
             ranges = {key: (start, stop) for key, start, stop in _entries(block)}
             walked = self._walked.setdefault(number, (extent, ranges))
         extent, ranges = walked
-        return (extent, block, *ranges[key]) if key in ranges else None
+        return Found(extent, block, *ranges[key]) if key in ranges else None
 
     def _handle(self, data: bytes) -> tuple[int, int]:
         offset, used = read_varint(data)
@@ -159,7 +163,9 @@ class Table:
         kind, stored = _TRAILER.unpack(self.file.read(offset + size, _TRAILER.size))
         if kind > 1:
             raise CheckpointError(f"damaged table: the block at byte {offset:,} has type {kind}")
-        return Extent(self.file, offset, size + 1, unmask(stored), _inflate if kind else None)
+        return Extent(
+            self.file, offset, size + 1, unmask(stored), Codec(inflate=_inflate) if kind else PLAIN
+        )
 
     def _metadata(self, extent: Extent) -> bytes:
         _check_metadata_size(extent.size)

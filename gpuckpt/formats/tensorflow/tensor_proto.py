@@ -7,17 +7,18 @@ bool, float16 and bfloat16. It may also be several runs, or a record for each va
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from ...catalog import Decoder, Extent, Piece
+from ...catalog import RAW, Decoder, Extent, Form, Piece
 from ...catalog.sources import Source
 from ...catalog.stream import STEP, Stream, as_items, raw_items
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, volume
+from ...storage.files import Bytes
 from . import wire
 from .strings import joined_strings
 
@@ -33,7 +34,7 @@ def is_varint(dtype: DType) -> bool:
 
 def locate_values(
     extent: Extent,
-    data: wire.Bytes,
+    data: Bytes,
     start: int,
     stop: int,
     dtype: DType,
@@ -48,7 +49,7 @@ def locate_values(
     decoder: Decoder = _records
     for number, kind, first, last in wire.fields(data, start, stop):
         if number == CONTENT and kind == wire.SIZED and first < last:
-            return Piece(box, extent, first, last - first, _content_decoder(dtype))
+            return Piece(extent, first, last - first, _content_form(dtype))
         if number == dtype.field:
             if kind == wire.SIZED and last == stop and not dtype.numpy.hasobject:
                 start, decoder = first, _varints if is_varint(dtype) else raw_items
@@ -56,14 +57,22 @@ def locate_values(
     size = stop - start
     as_it_lies = decoder is raw_items and not dtype.bits
     if as_it_lies and (not fills or size == volume(box) * dtype.numpy.itemsize):
-        return Piece(box, extent, start, size)
-    return Piece(box, extent, start, size, partial(_filled, decoder) if fills else decoder, fills)
+        return Piece(extent, start, size)
+    return Piece(extent, start, size, _typed_form(decoder, fills))
 
 
-def _content_decoder(dtype: DType) -> Decoder | None:
+@cache
+def _typed_form(decoder: Decoder, fills: bool) -> Form:
+    return Form(partial(_filled, decoder) if fills else decoder, fills)
+
+
+@cache
+def _content_form(dtype: DType) -> Form:
     if dtype.numpy.hasobject:
-        return partial(joined_strings, bundle=False)
-    return _bools if dtype.name == "bool" else raw_items if dtype.bits else None
+        return Form(partial(joined_strings, bundle=False))
+    if dtype.name == "bool":
+        return Form(_bools)
+    return Form(raw_items) if dtype.bits else RAW
 
 
 def _bools(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:

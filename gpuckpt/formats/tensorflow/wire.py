@@ -5,16 +5,15 @@ lowest first, and has the top bit set on every byte but its last.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from ...core.dtypes import HostArray
 from ...core.errors import CheckpointError
-from ...storage.files import FileView
+from ...storage.files import Bytes
 
-Bytes: TypeAlias = bytes | FileView
 _M = TypeVar("_M", bound=Message)
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
@@ -109,34 +108,56 @@ def decode_varints(data: bytes, width: int, most: int | None = None) -> tuple[Ho
     return values, int(stops[-1])
 
 
-def columns(
-    messages: Sequence[bytes], layout: Sequence[tuple[int, int]]
-) -> tuple[bytes, HostArray, HostArray, list[tuple[HostArray, HostArray]]]:
-    """Decode many messages side by side, a (number, kind) of `layout` at a time.
+class Field(NamedTuple):
+    values: HostArray  # for a sized field, its sizes
+    stops: HostArray
 
-    Returns their joined bytes, where each starts, which are regular, and each field's values (a
-    sized field's are its sizes) and ends. A message is regular if it has no other fields, none
-    twice or out of order, and no negative number. Only then do its values mean anything.
-    """
+
+class Columns(NamedTuple):
+    """Many messages, decoded side by side."""
+
+    data: bytes  # all of them, joined
+    starts: HostArray
+    stops: HostArray
+    # Whether each has no other fields, none twice or out of order, and no negative number. Only
+    # then do its values mean anything.
+    is_regular: HostArray
+    fields: list[Field]
+
+
+def columns(messages: Sequence[bytes], layout: Sequence[tuple[int, int]]) -> Columns:
+    """Decode one (number, kind) of `layout` after another, in all messages at once."""
     joined = b"".join([*messages, b"\0"])
     data, sizes = np.frombuffer(joined, np.uint8), np.fromiter(map(len, messages), np.int64)
     stops = np.cumsum(sizes)
     at = starts = stops - sizes
     found = []
     for number, kind in layout:
-        reading = (data.take(at, mode="clip") == number << 3 | kind) & (at < stops)
-        at, values = at + reading, np.zeros_like(at)
-        for shift in range(0, 32, 8) if kind == FIXED32 else range(0, 63, 7):
-            if not reading.any():
-                break
-            byte, at = data.take(at, mode="clip") * reading, at + reading
-            if kind != FIXED32:
-                byte, reading = byte & 0x7F, byte >= 0x80
-            values |= byte.astype(np.int64) << shift
-        if kind != FIXED32:
-            at += np.where(reading, data.size, np.minimum(values, data.size) * (kind == SIZED))
-        found.append((values, at))
-    return joined, starts, at == stops, found
+        is_present = (data.take(at, mode="clip") == number << 3 | kind) & (at < stops)
+        read = _fixed32_column if kind == FIXED32 else _varint_column
+        values, at = read(data, at + is_present, is_present)
+        if kind == SIZED:
+            at = at + np.minimum(values, data.size)
+        found.append(Field(values, at))
+    return Columns(joined, starts, stops, at == stops, found)
+
+
+def _fixed32_column(data: HostArray, at: HostArray, is_present: HostArray) -> Field:
+    stored = data.take(at[:, None] + np.arange(4), mode="clip")
+    values = stored.view("<u4").reshape(-1).astype(np.int64)
+    return Field(values * is_present, at + 4 * is_present)
+
+
+def _varint_column(data: HostArray, at: HostArray, is_present: HostArray) -> Field:
+    values, unfinished = np.zeros_like(at), is_present
+    for shift in range(0, 63, 7):
+        if not unfinished.any():
+            return Field(values, at)
+        byte = data.take(at, mode="clip") * unfinished
+        values |= (byte & 0x7F).astype(np.int64) << shift
+        at, unfinished = at + unfinished, byte >= 0x80
+    # A tenth byte makes the number negative, so the position is sent past every message's end.
+    return Field(values, at + unfinished * data.size)
 
 
 def encode_varints(values: HostArray) -> HostArray:

@@ -9,7 +9,7 @@ from ...storage.files import File
 from ...storage.output import Output
 from .. import names
 from ..writer import FormatWriter, Share, shards_of
-from . import v1, v2
+from . import v1_writer, v2_writer
 from .table import is_table
 
 
@@ -45,9 +45,13 @@ class V1Writer(_TensorFlowWriter):
 
     @classmethod
     def refusal(cls, source: Source) -> str | None:
-        if source.dtype.name not in v1.WRITABLE:
+        if source.dtype.name not in v1_writer.WRITABLE:
             return f"V1 has no {source.dtype.name}"
         return super().refusal(source)
+
+    @classmethod
+    def ordered(cls, share: Share) -> Share:
+        return sorted(share, key=lambda part: v1_writer.key_of(*part))
 
     def _is_in_the_way(self, path: str) -> bool:
         return path in self._own or super()._is_in_the_way(path)
@@ -55,7 +59,7 @@ class V1Writer(_TensorFlowWriter):
     def write(self, output: Output, shares: Sequence[Share], metadata: Mapping[str, str]) -> None:
         for path, share in zip(self._paths, shares):
             with output.create(path) as out:
-                v1.write_shard(out, share)
+                v1_writer.write_shard(out, share)
 
 
 class V2Writer(_TensorFlowWriter):
@@ -65,6 +69,6 @@ class V2Writer(_TensorFlowWriter):
         placed = []
         for shard, path in enumerate(names.data_paths(self.path, len(shares))):
             with output.create(path) as out:
-                placed += v2.write_data(out, shard, shares[shard])
+                placed += v2_writer.write_data(out, shard, shares[shard])
         with output.create(self.path + ".index") as out:
-            v2.write_index(out, len(shares), placed)
+            v2_writer.write_index(out, len(shares), placed)

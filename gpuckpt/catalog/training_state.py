@@ -3,6 +3,8 @@
 import re
 from collections.abc import Container
 
+from .base import Catalog
+
 # TF1 names a slot after its variable and its optimizer: `dense/kernel/Adam_1`.
 _SLOT = re.compile(
     r"(.+)/(?:(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamOptimizer|Momentum|RMSProp|Adagrad|Adadelta"
@@ -68,6 +70,14 @@ def is_optimizer_state(name: str, names: Container[str]) -> bool:
     if "optim" in name and (_OF_OPTIMIZER.fullmatch(name) or _OF_TORCH_OPTIMIZER.match(name)):
         return True
     return (match := _KERAS_SLOT.fullmatch(name)) is not None and not match[1]
+
+
+def of_optimizer(catalog: Catalog, name: str) -> bool:
+    """Say the same of a stored tensor. An object graph outranks names."""
+    variable = catalog.variable(name)
+    if variable.node is not None:
+        return variable.of_optimizer
+    return is_optimizer_state(name, catalog.names)
 
 
 def optimizer_of(name: str) -> str:

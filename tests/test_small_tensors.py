@@ -1,4 +1,4 @@
-"""Small tensors skip the planner. They must come out, and fail, as if they had not."""
+"""Many small tensors, which share reads, slabs, casts and copies."""
 
 import random
 
@@ -8,8 +8,7 @@ import pytest
 import gpuckpt
 from gpuckpt import CheckpointError
 from gpuckpt.core import dtypes
-from gpuckpt.engine import shortcut
-from gpuckpt.formats.tensorflow import v2, wire
+from gpuckpt.formats.tensorflow import entries, wire
 from gpuckpt.pb.checkpoint_pb2 import BundleEntryProto
 from tests import oracle
 from tests.support import assert_same, cast, flip, random_shape, values
@@ -23,17 +22,14 @@ def small_tensors(rng, count):
 
 
 @pytest.mark.parametrize("dtype", [None, *dtypes.FLOATS])
-def test_any_choice_of_small_tensors(tf, tmp_path, monkeypatch, device, dtype):
-    monkeypatch.setattr(shortcut, "SLAB", 9000)
-    monkeypatch.setattr(shortcut, "_RUN", 2000)
-    monkeypatch.setattr(shortcut, "_MOST", 3)
-    monkeypatch.setattr("gpuckpt.Checkpoint.select", None)  # so no tensor reaches the planner
+def test_any_choice_of_small_tensors(tf, tmp_path, limit, device, dtype):
+    limit(slab=9000, chunk=4096)
     rng = random.Random(str(dtype))
     tensors = small_tensors(rng, 300)
     oracle.write(tf, tmp_path / "m", "tf", tensors)
     for count in (1, 40, 300):
         names = rng.sample(sorted(tensors), count)
-        found = gpuckpt.load(tmp_path / "m", names, device, dtype)
+        found = gpuckpt.load(tmp_path / "m", names, device, dtype, allow_overflow=True)
         assert list(found) == names
         for name, array in found.items():
             kind, stored, _ = tensors[name]
@@ -69,7 +65,8 @@ def test_columns_agree_with_protobuf():
         at = rng.randrange(len(message))
         messages += [message[:at], message[:at] + rng.randbytes(1) + message[at + 1 :]]
     messages.append(BundleEntryProto(offset=-1).SerializeToString())
-    _, _, regular, fields = wire.columns(messages, v2._PLAIN_FIELDS)
+    read = wire.columns(messages, entries.FIELDS)
+    regular, fields = read.is_regular, read.fields
     assert regular[:sound].all()
     assert not regular[-1]
     for row in np.flatnonzero(regular):

@@ -1,0 +1,29 @@
+"""The tuning values. Each device has its own set, and a plan carries one."""
+
+import os
+from typing import NamedTuple
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Limits(NamedTuple):
+    """Sizes are in bytes, and those of chunks are multiples of 16."""
+
+    chunk: int  # what a worker reads, hashes and delivers at a time
+    workers: int
+    alignment: int  # of results, and of the segments in a slot
+    smallest_chunk: int = 1 << 16
+    worth_a_thread: int = 2 << 20
+    longest_turn: int = 64 << 20  # of the jobs that a worker takes in a row
+    join_gap: int = 1 << 14  # reading through this costs less than a second system call
+    remote_join_gap: int = 1 << 20  # or than a second request
+    remote_workers: int = 12  # threads that wait for a server need no core of their own
+    slab: int = 4 << 20  # small results share blocks of about this size
+    alone: int = 2 << 20  # a result of this size has a block to itself, so dropping it frees memory
+    direct: int = 1 << 20  # a flat copy of this size to a GPU is worth a call of its own
+    window: int = 64 << 20  # of results that convert, diff and show hold at a time
+    table: int = 1 << 18  # room for the table of one launch
+
+    def lanes_for(self, size: int) -> int:
+        """Return how many workers should read this many bytes."""
+        return max(1, min(self.workers, size // self.worth_a_thread))

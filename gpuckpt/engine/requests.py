@@ -1,0 +1,42 @@
+"""What every feature comes down to: this box of that tensor, into that strided destination."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..core import geometry
+from ..core.columns import Column
+from ..core.dtypes import HostArray
+from ..core.geometry import Box, Shape
+from .targets import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Remap:
+    """Index i of a region along `axis` goes to the target's index `rows[i]`, or none if < 0."""
+
+    axis: int
+    rows: HostArray
+
+
+class View(NamedTuple):
+    """Where a region of a tensor lies in a target. A permutation or a placement needs no more."""
+
+    region: Box
+    offset: int  # in bytes, from the target's first element to the region's
+    strides: Shape  # the target's, for each axis of the region
+    remap: Remap | None = None
+
+    @classmethod
+    def filling(cls, layout: Layout) -> "View":
+        """Return the view that copies a whole tensor to a target of the same shape."""
+        return cls(geometry.whole(layout.shape), 0, layout.strides)
+
+
+class Requests(NamedTuple):
+    """The columns hold rows of the catalog, indices of targets, and indices in `views`."""
+
+    tensor: Column
+    target: Column
+    view: Column
+    views: Sequence[View]

@@ -1,0 +1,284 @@
+"""Runs a plan on several threads. No thread or stream is still working when a run ends."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ..core.columns import Column, column
+from ..core.errors import CheckpointError, MismatchError
+from ..devices.base import CastOverflowError, Session, Work
+from .checksums import Checksums
+from .plan import Job, Plan
+from .targets import Targets
+from .worker import Worker
+
+Progress: TypeAlias = Callable[[int, int], object]  # (bytes done, bytes in all)
+
+_ALLOCATED_AT_ONCE = 256 << 20
+
+
+class Run:
+    """Call `finish` or `completing`, once.
+
+    Faults in the files are raised, or added to `damage` if that is given.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        targets: Targets,
+        allow_overflow: bool = False,
+        damage: list[CheckpointError] | None = None,
+    ) -> None:
+        self._plan, self._targets, self._damage = plan, targets, damage
+        self._allow_overflow = allow_overflow
+        self.checksums = Checksums(plan)
+        self._limits = limits = plan.draft.limits
+        self._lanes = min(limits.lanes_for(plan.size), max(1, len(plan.jobs)))
+        self._longest_turn = 0 if self._lanes == 1 or plan.draft.is_remote else limits.longest_turn
+        self._jobs: Sequence[Job] = plan.jobs
+        self._state = threading.Condition()  # it guards the rest, and tells of each change
+        self._error: BaseException | None = None
+        self._given = self._given_bytes = self._done_bytes = 0
+        self._begun: list[Job] = []
+        self._working = 0  # the threads that have not yet left their lanes
+        self._settled: set[int] | None = None  # the finished jobs, if somebody waits for them
+
+    def finish(self, progress: Progress | None = None) -> None:
+        """Allocate the targets and fill them all. `progress` is called on this thread."""
+        plan, targets = self._plan, self._targets
+
+        def report() -> None:
+            if progress and self._done_bytes < plan.size:
+                progress(self._done_bytes, plan.size)
+
+        # This thread works too, unless that would mean switching it to another GPU.
+        joins = all(device.is_current() for device in plan.draft.devices)
+        with self._threads(self._lanes - joins):
+            step = self._lanes * self._limits.chunk  # just enough for every worker to start
+            while targets.ready < targets.blocks and not self._error:
+                self._allocate(max(targets.ready + 1, targets.blocks_within(targets.ready, step)))
+                step = _ALLOCATED_AT_ONCE
+            if joins and self._jobs:
+                self._work(self._lanes - 1, report)
+            while not joins and self._working:
+                with self._state:
+                    self._state.wait(0.05 if self._working else 0)
+                report()
+        self._check_files(self._jobs)
+        if progress:
+            progress(plan.size, plan.size)
+
+    def completing(self, max_bytes: int) -> Iterator[range]:
+        """Fill new targets in their order, and yield each run of them that is done and verified.
+
+        The blocks of a run are let go when the next is asked for. Those that are held take at
+        most `max_bytes`, unless the next target alone needs more.
+        """
+        targets, count = self._targets, len(self._targets.kind)
+        after = self._order_jobs()
+        needed = np.maximum.accumulate(column([0, *(job.blocks for job in self._jobs)]))[after]
+        needed = np.maximum(needed, np.maximum.accumulate(targets.block) + 1)
+        last_user = np.zeros(targets.blocks, np.int64)
+        last_user[targets.block] = np.arange(count)
+        self._longest_turn = min(self._longest_turn, max_bytes // (4 * self._lanes))
+        settled: set[int] = set()
+        self._settled = settled
+        first = finished = 0
+        with self._threads(self._lanes):
+            while first < count:
+                room = targets.blocks_within(int(targets.block[first]), max_bytes)
+                self._allocate(max(room, int(needed[first])))
+                checked = finished
+                with self._state:
+                    while not self._error:
+                        while finished in settled:
+                            finished += 1
+                        if finished >= after[first]:
+                            break
+                        self._state.wait()
+                if self._error:
+                    return
+                self._check_files(self._jobs[checked:finished])
+                done = min(
+                    after.searchsorted(finished, "right"),
+                    needed.searchsorted(targets.ready, "right"),
+                )
+                yield range(first, int(done))
+                blocks = targets.block[first:done]
+                for block in blocks[last_user[blocks] == np.arange(first, done)].tolist():
+                    targets.release(block)
+                first = int(done)
+
+    def _order_jobs(self) -> Column:
+        """Sort the jobs by their first targets. Returns how many each target must wait for."""
+        uses, extents = self._plan.draft.uses, len(self._plan.draft.extents)
+        lowest = np.full(extents, len(self._targets.kind))
+        np.minimum.at(lowest, uses.extent, uses.target)
+        self._jobs = sorted(
+            self._jobs, key=lambda job: lowest[job.extents.start : job.extents.stop].min()
+        )
+        awaited = np.zeros(extents, np.int64)
+        for number, job in enumerate(self._jobs, 1):
+            awaited[job.extents.start : job.extents.stop] = number
+        after = np.zeros_like(self._targets.kind)
+        np.maximum.at(after, uses.target, awaited[uses.extent])
+        return np.maximum.accumulate(after)
+
+    def touched(self) -> Column:
+        """Return the targets that a failed run may have written to."""
+        uses = self._plan.draft.uses
+        begun = column(itertools.chain.from_iterable(job.extents for job in self._begun))
+        return np.unique(uses.target[np.isin(uses.extent, begun)])
+
+    def _allocate(self, blocks: int) -> None:
+        self._targets.allocate(blocks)
+        with self._state:
+            self._state.notify_all()
+
+    def _check_files(self, jobs: Sequence[Job]) -> None:
+        draft = self._plan.draft
+        numbers = {draft.extents.file.item(job.extents.start) for job in jobs}
+        if files := [draft.selection.pieces.files[number] for number in sorted(numbers)]:
+            files[0].check_reads(files)
+
+    def _sessions(self) -> list[Session]:
+        plan, sessions = self._plan, []
+        for number, device in enumerate(plan.draft.devices):
+            own = [moves.pattern[moves.device == number] for moves in (plan.moves, plan.decoded)]
+            counts = np.bincount(np.concatenate(own)).tolist()
+            patterns = {pattern: count for pattern, count in zip(plan.patterns, counts) if count}
+            allocator = self._targets.allocator(device)
+            work = Work(
+                patterns, plan.rows, self._lanes, plan.slot_bytes, allocator, self._allow_overflow
+            )
+            sessions.append(device.prepare(work))
+        return sessions
+
+    @contextlib.contextmanager
+    def _threads(self, count: int) -> Iterator[None]:
+        """Have `count` threads work meanwhile. On leaving, wait for them and raise any error."""
+        self._prepared = self._sessions()
+        # A thread holds its lock while it uses its lanes. Waiting on these is safe against
+        # Ctrl-C, which can make Thread.start and Thread.join lose track of a running thread.
+        busy = [threading.RLock() for _ in range(count if self._jobs else 0)]
+        threads = [
+            threading.Thread(target=self._help, args=pair, name="gpuckpt")
+            for pair in enumerate(busy)
+        ]
+        self._working = len(threads)
+        try:
+            for thread in threads:
+                thread.start()
+            yield
+        except BaseException as error:
+            self._fail(error)
+        while busy:
+            try:
+                with busy[-1]:
+                    busy.pop()
+            except BaseException as error:
+                self._fail(error)
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
+        del self._prepared
+        if self._error:
+            try:
+                raise self._error
+            finally:
+                # A traceback keeps this object alive, and must not hold the results with it.
+                self._error = None
+                del self._targets
+
+    def _fail(self, error: BaseException) -> None:
+        with self._state:
+            self._error = self._error or error
+            self._state.notify_all()
+
+    def _help(self, number: int, busy: threading.RLock) -> None:
+        with busy:
+            try:
+                if not self._error:
+                    self._work(number, None)
+            except BaseException as error:
+                self._fail(error)
+            finally:
+                with self._state:
+                    self._working -= 1
+                    self._state.notify_all()
+
+    def _work(self, number: int, report: Callable[[], None] | None) -> None:
+        plan, addresses = self._plan, self._targets.addresses
+        worker = Worker(
+            plan, addresses, self._prepared, self.checksums, number, lambda: self._error
+        )
+        followed = -1
+        try:
+            with worker:
+                while turn := self._take_turn():
+                    if followed != (ready := self._targets.ready):
+                        worker.follow()  # earlier work may still use the blocks that are new
+                        followed = ready
+                    for job in self._jobs[turn.start : turn.stop]:
+                        self._do(job, worker)
+                        if report and not self._error:
+                            report()
+                    if self._settled is not None:
+                        worker.settle()
+                        with self._state:
+                            self._settled.update(turn)
+                            self._state.notify_all()
+                worker.settle()
+        except CastOverflowError as overflow:
+            raise self._overflow_error(overflow.tensor) from None
+
+    def _do(self, job: Job, worker: Worker) -> None:
+        with self._state:
+            if self._error:
+                return
+            self._begun.append(job)
+            self._done_bytes += job.size
+        for fault in worker.faults_in(job):
+            if self._damage is None:
+                raise fault
+            self._damage.append(fault)
+
+    def _take_turn(self) -> range:
+        """Return the next jobs for one worker, once their targets are allocated.
+
+        It takes several in a row while many are left: threads that alternate at every chunk
+        defeat the kernel's read-ahead, which costs a third of a cold disk's speed.
+        """
+
+        def is_admitted() -> bool:
+            return self._jobs[self._given].blocks <= self._targets.ready
+
+        count = len(self._jobs)
+        with self._state:
+            self._state.wait_for(lambda: self._error or self._given == count or is_admitted())
+            first = self._given
+            share = (self._plan.size - self._given_bytes) // (4 * self._lanes)
+            enough = self._given_bytes + min(share, self._longest_turn)
+            while not self._error and self._given < count and is_admitted():
+                self._given_bytes += self._jobs[self._given].size
+                self._given += 1
+                if self._given_bytes >= enough:
+                    break
+            return range(first, self._given)
+
+    def _overflow_error(self, tensor: int) -> CheckpointError:
+        catalog, uses = self._plan.draft.selection.catalog, self._plan.draft.uses
+        kinds = self._targets.kind[uses.target[uses.tensor == tensor]].tolist()
+        dtypes = [self._targets.layouts[kind].dtype for kind in kinds]
+        narrowest = min(dtypes, key=lambda dtype: (dtype.itemsize, dtype.name != "float16"))
+        return MismatchError(
+            f"a finite value is too large for {narrowest.name}; choose a wider dtype, or give "
+            "allow_overflow=True or --allow-overflow to make such values infinite",
+            catalog.path,
+            catalog.listing[tensor],
+        )

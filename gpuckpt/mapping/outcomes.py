@@ -1,0 +1,67 @@
+"""The shape and dtype of each tensor that rules make, where no destination gives them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..catalog import Kind
+from ..core import regions
+from ..core.columns import distinct
+from ..core.dtypes import DType, NumpyDType, from_numpy
+from ..core.errors import CheckpointError, MismatchError
+from ..core.geometry import Shape
+from .fusions import Fusions
+from .matching import Matches
+from .route import moved_shape, reshaped
+from .rules import Rule
+from .scales import is_cast
+
+
+class Outcome(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+def outcomes_of(matches: Matches, cast: NumpyDType | None) -> dict[str, Outcome]:
+    catalog, described = matches.catalog, matches.catalog.tensors
+    kept = (~np.array([rule.drop for rule in matches.rules])[matches.rule]).nonzero()[0]
+    source, targets = matches.source[kept], [matches.target[at] for at in kept.tolist()]
+    groups, group = distinct(
+        described.kind[source], matches.rule[kept], is_cast(catalog, source, cast)
+    )
+    firsts = np.unique(group, return_index=True)[1].tolist()
+    outcomes = []
+    for (_, rule, casts), first in zip(groups, firsts):
+        kind = catalog.kind_at(source.item(first))
+        try:
+            shape = _shape_after(kind, matches.rules[rule])
+        except ValueError as error:
+            name = catalog.listing[source[first]]
+            raise MismatchError(f"for '{targets[first]}', {error}", catalog.path, name) from None
+        outcomes.append(Outcome(shape, from_numpy(cast) if casts else kind.dtype))
+    found = dict(zip(targets, map(outcomes.__getitem__, group.tolist())))
+    if len(found) == len(targets) and all(rule.into is None for rule in matches.rules):
+        return found
+
+    found, fusions = {}, Fusions()
+    for row, target, number in zip(source.tolist(), targets, group.tolist()):
+        own, rule = outcomes[number], matches.rules[groups[number][1]]
+        if rule.into is not None:
+            fusions.add(target, rule, own.shape)
+        other = found.setdefault(target, own)
+        if other.dtype is not own.dtype:
+            cause = f"the sources of '{target}' are {other.dtype.name} and {own.dtype.name}"
+            raise CheckpointError(cause, catalog.path, catalog.listing[row])
+        if other.shape != own.shape:
+            found[target] = Outcome(tuple(map(max, own.shape, other.shape)), own.dtype)
+    return {name: Outcome(fusions.full_shape(name, o.shape), o.dtype) for name, o in found.items()}
+
+
+def _shape_after(kind: Kind, rule: Rule) -> Shape:
+    shape = reshaped(moved_shape(kind.shape, rule)[2], rule, ())
+    if rule.resize or rule.reshape is True:
+        raise ValueError("resize=True and reshape=True need a destination to take the shape from")
+    if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):
+        axis = rule.vocab.axis % len(shape)
+        return (*shape[:axis], rule.vocab.new_rows, *shape[axis + 1 :])
+    return regions.smallest_shape(rule.into, shape)

@@ -1,0 +1,52 @@
+"""Turns a path or a URL into its store."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..core.errors import CheckpointError
+from .store import LOCAL, Store
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+# What follows a colon in front of the first slash is a port, or else the start of a password.
+_BROKEN_LOGIN = re.compile(r"[^/@\[]*:(?![0-9]*(?:[/?#]|$))[^/@]*(?:[/?#]|$)")
+
+
+def store_of(
+    path: str, options: Mapping[str, Any] | None, usual: Sequence[str]
+) -> tuple[Store, str]:
+    """Return the store, and the path as that store and messages know it: without secrets.
+
+    A store that cannot list a folder asks for the `usual` names in it.
+    """
+    if not _URL.match(path):
+        return LOCAL, path
+    scheme, _, rest = path.partition("://")
+    if scheme == "file":
+        return LOCAL, rest
+    if "@" in rest and scheme != "hf" and _BROKEN_LOGIN.match(rest):
+        raise ValueError(
+            "the URL's password holds '/', '?' or '#'; write those as %2F, %3F and %23"
+        )
+    try:
+        if scheme in ("http", "https"):
+            from .web import WebStore
+
+            parts = urlsplit(path)
+            public = f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path or '/'}"
+            return WebStore(parts, options or {}, usual), public
+        import fsspec
+
+        from .remote import RemoteStore
+
+        has_login = scheme != "hf" and "@" in rest.partition("/")[0]
+        if has_login or re.search(r"(?i)\?.*(?:signature|credential|token|sig)=", rest):
+            raise ValueError("give credentials in storage_options, not in the URL")
+        return RemoteStore(fsspec.filesystem(scheme, **(options or {})), options or {}), path
+    except ImportError:
+        packages = f"fsspec {_PACKAGES.get(scheme, 'aiohttp')}"
+        raise CheckpointError(
+            f"{scheme}:// paths need more packages: pip install {packages}"
+        ) from None
