@@ -61,7 +61,7 @@ class Draft:
         targets: Targets | None,
         verify: bool | Column,
     ) -> None:
-        self.selection, self.targets = selection, targets
+        self.selection, self.only_checks = selection, targets is None
         self.devices: list[Device] = [HOST]
         if targets and targets.layouts:
             # The first device decides the limits and provides the slots, so a GPU goes first.

@@ -19,7 +19,7 @@ from ..core.columns import Column, Table, changes, column, counting
 from ..core.dtypes import HostArray
 from ..devices import HOST
 from ..devices.patterns import Pattern
-from ..storage.files import MAX_BUFFERS, File
+from ..storage.files import MAX_BUFFERS
 from .moves import Draft, Moves
 
 # What follows the hashing of a segment, where it is not a comparison with the extent's checksum.
@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
     extents: range
     size: int
     blocks: int  # how many of the targets' blocks must be ready
-    file: File
+    file: int  # among the selection's
     reads: Sequence[Read]
     segments: slice
     moves: slice
@@ -107,7 +107,7 @@ def make_plan(draft: Draft, shares: tuple[Column, Column] | None = None) -> Plan
 
     moves, runs = _needed_runs(draft, moves)
     # What is only verified is read whole, even where the format has no checksums.
-    covered = (draft.hashed | (draft.targets is None)) & ~draft.decoded
+    covered = (draft.hashed | draft.only_checks) & ~draft.decoded
     runs = _with_gaps(draft, runs, covered, low, high)
     edges = _chunk_edges(draft, runs)
     segments, moves, slot_bytes = _placed(draft, runs, moves, edges)
@@ -272,12 +272,12 @@ def _chunks(
     own_moves = np.append(0, counts.cumsum())[edges]
     highest = segments.block.copy()
     np.maximum.at(highest, np.arange(len(runs)).repeat(counts), moves.block)
-    extent, files = runs.extent[firsts], draft.selection.pieces.files
+    extent = runs.extent[firsts]
     columns = (
         map(range, extent.tolist(), (runs.extent[edges[1:] - 1] + 1).tolist()),
         np.add.reduceat(runs.size * (runs.moves >= 0), firsts).tolist(),
         (np.maximum.reduceat(highest, firsts) + 1).tolist(),
-        [files[number] for number in draft.extents.file[extent].tolist()],
+        draft.extents.file[extent].tolist(),
         [reads[own] for own in _slices(own_reads)],
         _slices(edges),
         _slices(own_moves),

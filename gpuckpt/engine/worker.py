@@ -103,9 +103,10 @@ class Worker:
         block = segments.block[rows]
         starts = np.where(block == SLOT, slot, self._addresses[block]) + segments.offset[rows]
         buffers = memory.buffers(starts, segments.size[rows])
+        file = plan.draft.selection.pieces.files[chunk.file]
         for read in chunk.reads:
             try:
-                chunk.file.read_into(read.position, buffers[read.segments], read.size)
+                file.read_into(read.position, buffers[read.segments], read.size)
             except CheckpointError as error:
                 extent = segments.extent[rows][read.segments.start]
                 yield error.at(tensor=plan.draft.names_in(extent)[0]).detached()
