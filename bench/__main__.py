@@ -22,7 +22,12 @@ CONTESTS = {
     },
 }
 # These print tables of their own.
-REPORTS = {"import": processes.importing, "ranks": processes.resharding, "scaling": scaling.report}
+REPORTS = {
+    "import": processes.importing,
+    "ranks": processes.resharding,
+    "scaling": scaling.report,
+    "rules": scaling.rules,
+}
 
 
 def main(argv: list[str] | None = None) -> None:

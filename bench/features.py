@@ -40,6 +40,8 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
                 and "torch" in contest.title
             ):
                 contest = contest._replace(target=2)
+            if key == "many" and contest.title == "restore":
+                contest = contest._replace(target=1.5)
             yield contest._replace(title=f"{contest.title}: {key}")
 
 

@@ -19,7 +19,7 @@ from gpuckpt.core.crc import Crc
 from tests import fake_cuda
 
 from .measure import machine, print_header, print_row
-from .workloads import Workload, many_small, transformer
+from .workloads import EXPERTS, Workload, many_small, transformer
 
 _DUE = 175e-6  # seconds between 8 MiB chunks at 48 GB/s
 _LARGE = Workload(transformer(19))
@@ -27,6 +27,7 @@ _CASES = {
     "whole tensors": (_LARGE, None),
     "8 column slices": (_LARGE._replace(parts=(1, 8)), None),
     "whole tensors, to bfloat16": (_LARGE, "bfloat16"),
+    "9,000 experts' tensors": (EXPERTS, None),
     "40,000 small tensors": (Workload(many_small(40_000)), None),
 }
 
@@ -79,11 +80,14 @@ def main() -> None:
         device.limits = device.limits._replace(workers=1)
         print(f"{machine()}; {_DUE * 1e6:.0f} µs a chunk would be the limit at 48 GB/s; best of 5")
         counted = {"malloc": "Allocations", "memcpyAsync": "Copies", "launchKernel": "Launches"}
-        print_header("Checkpoint", "Tensors", "MiB", "µs per 8 MiB", *counted.values())
+        print_header(
+            "Checkpoint", "Tensors", "MiB", "µs per 8 MiB", "µs a tensor", *counted.values()
+        )
         for title, (workload, dtype) in _CASES.items():
-            workload, path = workload.sized(tiny), Path(folder, "model")
-            cuts = {name: workload.parts for name, s in workload.shapes.items() if len(s) == 2}
-            gpuckpt.save(path, workload.tensors(), partitions=cuts, overwrite=True)
+            workload, path = workload.sized(tiny), Path(folder, workload.format)
+            matrices = [name for name, shape in workload.shapes.items() if len(shape) == 2]
+            cuts = dict.fromkeys(matrices if workload.parts != (1, 1) else (), workload.parts)
+            gpuckpt.save(path, workload.tensors(), workload.format, partitions=cuts, overwrite=True)
             load = partial(gpuckpt.load, path, device="cuda", dtype=dtype)
             cupy.get_default_memory_pool().free_all_blocks()
             runtime.calls.clear()
@@ -91,7 +95,15 @@ def main() -> None:
             counts = [runtime.calls[name] for name in counted]
             seconds = min(_holding_the_gil(load) for _ in range(5))
             each = f"{seconds * 1e6 * device.limits.chunk / workload.nbytes:,.0f}"
-            print_row(title, len(workload.shapes), workload.nbytes >> 20, each, *counts)
+            tensors = len(workload.shapes)
+            print_row(
+                title,
+                tensors,
+                workload.nbytes >> 20,
+                each,
+                f"{seconds * 1e6 / tensors:.1f}",
+                *counts,
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import gpuckpt
 from . import page_cache, peers
 from .measure import Contenders, Contest
 from .rivals import RIVALS, Load
-from .workloads import Workload, many_small, transformer
+from .workloads import EXPERTS, Workload, many_small, transformer
 
 _LARGE, _V1 = Workload(transformer(19)), Workload(transformer(10), "tf-v1")
 
@@ -25,6 +25,7 @@ HEADLINES = {
     "v1-columns": ("V1, 4 column slices", _V1._replace(parts=(1, 4)), 5),
     "v1-half": ("V1, float16", Workload(transformer(4), "tf-v1", dtype="float16"), 3),
     "safetensors": ("safetensors", _LARGE._replace(format="safetensors"), 1),
+    "experts": ("safetensors, 9,000 experts' tensors", EXPERTS, 3),
     "dcp": ("DCP, 4 ranks", _LARGE._replace(format="dcp"), 2),
     "dcp-safetensors": ("DCP's safetensors", _LARGE._replace(format="dcp-safetensors"), 1),
 }
@@ -72,6 +73,8 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
     yield load
     if key == "safetensors":
         yield from _beside_rivals(path, load)
+    if key == "experts":
+        yield from _using(path, workload, title)
     if key in _LOOPS:
         yield from _loops(path, load, title, _LOOPS[key])
     if key in ("v2", "v1-columns", "dcp"):
@@ -85,6 +88,32 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
 
 def _on_the_host(ways: dict[str, Load], path: Path) -> Contenders:
     return {way: partial(load, [str(path)], "cpu") for way, load in ways.items()}
+
+
+def _using(path: Path, workload: Workload, title: str) -> Iterator[Contest]:
+    """Fill a state dict, and rewrite the file, beside the same from a mapping of the file."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    ours, theirs = ({n: torch.ones(s) for n, s in workload.shapes.items()} for _ in range(2))
+
+    def restore():
+        gpuckpt.torch.restore(ours, path)
+        return ours
+
+    def copy():
+        return {name: theirs[name].copy_(tensor) for name, tensor in load_file(path).items()}
+
+    yield Contest(f"restore, torch: {title}", restore, {"mmap and copy_": copy}, 0)
+    out = path.parents[1] / "out.safetensors"
+    yield Contest(
+        f"convert: {title}",
+        lambda: (gpuckpt.convert(path, out), out)[1],
+        {"mmap and save_file": lambda: (save_file(load_file(path), out), out)[1]},
+        workload.nbytes,
+        before=partial(out.unlink, missing_ok=True),
+        retains=False,
+    )
 
 
 def _beside_rivals(path: Path, load: Contest) -> Iterator[Contest]:

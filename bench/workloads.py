@@ -113,6 +113,9 @@ class Workload(NamedTuple):
         return path
 
 
+EXPERTS = Workload(experts(24, 125, 256, 120), "safetensors")  # 9,000 tensors of 120 KiB
+
+
 def save_with_tensorflow(
     path: Path, tensors: dict[str, Any], format: str, parts: tuple[int, int] = (1, 1)
 ) -> Path:

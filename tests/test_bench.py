@@ -170,7 +170,7 @@ def test_host_cost(fake):
 def test_cpu_benchmarks_and_the_chart(tf, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(measure, "_SHORT", 0)
     monkeypatch.setattr("gc.collect", lambda: None)
-    parts = ["v2-columns", "v1", "safetensors", "strings", "small", "scaling"]
+    parts = ["v2-columns", "v1", "safetensors", "strings", "small", "scaling", "rules", "experts"]
     main([*parts, "--tiny", "--repeats=1", f"--chart={tmp_path / 'chart.svg'}"])
     out = capsys.readouterr().out
     assert all(f"| {row}" in out for row in ("load: V2", "verify: small", "100 shards"))
