@@ -2,7 +2,8 @@
 
 The real CUDA backend runs on real CuPy, over a runtime whose copies, launches and events do
 nothing. Reads and checksums release the GIL, so their time is taken out. What is left is the time
-that the workers cannot share. None of this is a GPU figure.
+that the workers cannot share. The stand-in runtime is Python, where CUDA's calls release the GIL,
+so its time has a column of its own. None of this is a GPU figure.
 """
 
 import argparse
@@ -48,8 +49,21 @@ class _Idle(fake_cuda.Runtime):
         pass
 
 
-def _holding_the_gil(function) -> float:
-    released = 0.0
+class _Stopwatch:
+    """Takes the place of the runtime's lock, which every call holds."""
+
+    seconds = 0.0
+
+    def __enter__(self):
+        self._start = time.perf_counter()
+
+    def __exit__(self, *exception):
+        self.seconds += time.perf_counter() - self._start
+
+
+def _holding_the_gil(function, runtime) -> tuple[float, float]:
+    """Return the seconds outside the stand-in runtime, and those within it."""
+    released, stopwatch = 0.0, _Stopwatch()
 
     def timed(call, *arguments):
         nonlocal released
@@ -59,12 +73,13 @@ def _holding_the_gil(function) -> float:
         return result
 
     with (
+        mock.patch.object(runtime, "lock", stopwatch),
         mock.patch.object(os, "preadv", partial(timed, os.preadv)),
         mock.patch.object(Crc, "update", property(lambda crc: partial(timed, crc[0]))),
     ):
         start = time.perf_counter()
         function()
-        return time.perf_counter() - start - released
+        return time.perf_counter() - start - released - stopwatch.seconds, stopwatch.seconds
 
 
 def main() -> None:
@@ -81,7 +96,13 @@ def main() -> None:
         print(f"{machine()}; {_DUE * 1e6:.0f} µs a chunk would be the limit at 48 GB/s; best of 5")
         counted = {"malloc": "Allocations", "memcpyAsync": "Copies", "launchKernel": "Launches"}
         print_header(
-            "Checkpoint", "Tensors", "MiB", "µs per 8 MiB", "µs a tensor", *counted.values()
+            "Checkpoint",
+            "Tensors",
+            "MiB",
+            "µs per 8 MiB",
+            "And in the stand-in",
+            "µs a tensor",
+            *counted.values(),
         )
         for title, (workload, dtype) in _CASES.items():
             workload, path = workload.sized(tiny), Path(folder, workload.format)
@@ -93,17 +114,14 @@ def main() -> None:
             runtime.calls.clear()
             load()
             counts = [runtime.calls[name] for name in counted]
-            seconds = min(_holding_the_gil(load) for _ in range(5))
-            each = f"{seconds * 1e6 * device.limits.chunk / workload.nbytes:,.0f}"
-            tensors = len(workload.shapes)
-            print_row(
-                title,
-                tensors,
-                workload.nbytes >> 20,
-                each,
+            seconds, faked = min(_holding_the_gil(load, runtime) for _ in range(5))
+            scale, tensors = 1e6 * device.limits.chunk / workload.nbytes, len(workload.shapes)
+            times = (
+                f"{seconds * scale:,.0f}",
+                f"{faked * scale:,.0f}",
                 f"{seconds * 1e6 / tensors:.1f}",
-                *counts,
             )
+            print_row(title, tensors, workload.nbytes >> 20, *times, *counts)
 
 
 if __name__ == "__main__":

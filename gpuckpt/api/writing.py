@@ -105,6 +105,8 @@ def _share_out(
     for name in partitions:
         if name not in known:
             raise ValueError(f"partitions names {name!r}, which is not saved{suggest(name, known)}")
+    if shards == 1 and not partitions:
+        return [[(source, geometry.whole(source.shape)) for source in sources]]
     shares: list[Share] = [[] for _ in range(shards)]
     loads = [(0, shard) for shard in range(shards)]
     for source in sources:

@@ -14,6 +14,7 @@ from .records import (
     Variable,
     check_shape,
     decode_name,
+    decode_names,
     encode_name,
 )
 from .stream import STEP, Stream, as_items, raw_items
@@ -44,6 +45,7 @@ __all__ = [
     "attempt_each",
     "check_shape",
     "decode_name",
+    "decode_names",
     "encode_name",
     "gather_shards",
     "raw_items",

@@ -35,14 +35,9 @@ class Extent(NamedTuple):
                 "from another save, so copy or download the checkpoint again"
             )
 
-    def check(self, stored: object) -> None:
-        """Judge all of the extent's bytes, given in one buffer, if it has a checksum."""
-        if self.checksum != UNCHECKED:
-            self.judge(self.codec.crc.update(stored, 0))
-
     def read(self, verify: bool = True) -> bytes:
         """Return the bytes, checked and inflated."""
         stored = self.file.read(self.offset, self.size)
-        if verify:
-            self.check(stored)
+        if verify and self.checksum != UNCHECKED:
+            self.judge(self.codec.crc.update(stored, 0))
         return self.codec.inflate(stored) if self.codec.inflate else stored

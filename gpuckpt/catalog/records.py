@@ -1,7 +1,8 @@
 """What a format says about one tensor, and about where one of its slices lies."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -105,6 +106,10 @@ def check_shape(sizes: object) -> Shape:
 
 def decode_name(stored: bytes) -> str:
     return stored.decode("utf-8", "surrogateescape")
+
+
+def decode_names(stored: Iterable[bytes]) -> Iterator[str]:
+    return map(bytes.decode, stored, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))
 
 
 def encode_name(name: str) -> bytes:

@@ -4,6 +4,7 @@ A checkpoint has up to hundreds of thousands of tensors, and only dozens of kind
 is done once for each `distinct` kind, and its results are `spread` back over the rows.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
@@ -46,11 +47,18 @@ def column(values: Iterable[int]) -> Column:
     return np.fromiter(values, np.int64)
 
 
+def filled(count: int, value: int = 0) -> Column:
+    """Like `np.full`, whose own fixed cost shows in a small read."""
+    values = np.empty(count, np.int64)
+    values.fill(value)
+    return values
+
+
 def numbered(items: Iterable[_H]) -> tuple[list[_H], Column]:
     """Return the distinct items in the order of their first use, and each item's number."""
-    numbers: dict[_H, int] = {}
-    each = [numbers.setdefault(item, len(numbers)) for item in items]
-    return list(numbers), column(each)
+    numbers: dict[_H, int] = collections.defaultdict(itertools.count().__next__)
+    each = column(map(numbers.__getitem__, items))
+    return list(numbers), each
 
 
 def distinct(*columns: Column) -> tuple[list[tuple[int, ...]], Column]:
@@ -67,7 +75,14 @@ def ranked(*columns: Column) -> tuple[Column, Column]:
     if count < 2:
         return np.zeros(count, np.int64), np.zeros(count, np.int64)
     varying = [each for each in columns if (each != each[0]).any()] or columns[:1]
-    order = np.lexsort(varying[::-1])
+    if (varying[0][1:] > varying[0][:-1]).all():
+        return np.arange(count), np.arange(count)
+    # numpy sorts 16-bit keys in linear time, and the numbers of kinds are that small.
+    keys = [
+        each.astype(np.uint16) if 0 <= each.min() <= each.max() < 1 << 16 else each
+        for each in varying
+    ]
+    order = np.lexsort(keys[::-1])
     is_new = changes(*[each[order] for each in varying])
     ranks = np.empty(count, np.int64)
     ranks[order] = is_new.cumsum() - 1

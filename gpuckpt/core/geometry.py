@@ -20,6 +20,7 @@ def shape_of(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
+@lru_cache(maxsize=4096)
 def volume(box: Box) -> int:
     return math.prod(shape_of(box))
 

@@ -18,7 +18,7 @@ class Limits(NamedTuple):
     join_gap: int = 1 << 14  # reading through this costs less than a second system call
     remote_join_gap: int = 1 << 20  # or than a second request
     remote_workers: int = 12  # threads that wait for a server need no core of their own
-    slab: int = 4 << 20  # small results share blocks of about this size
+    slab: int = 16 << 20  # small results share blocks of up to this size
     alone: int = 2 << 20  # a result of this size has a block to itself, so dropping it frees memory
     direct: int = 1 << 20  # a flat copy of this size to a GPU is worth a call of its own
     window: int = 64 << 20  # of results that convert, diff and show hold at a time

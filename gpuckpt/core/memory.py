@@ -32,10 +32,14 @@ def addresses(arrays: Sequence[HostArray]) -> HostArray:
     return pointers
 
 
-def buffers(starts: HostArray, sizes: HostArray) -> list[memoryview]:
+def buffers(starts: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
     """Return writable runs of bytes."""
-    starts = starts - _FIRST
-    return [_SPACE[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist())]
+    return [_SPACE[start - _FIRST : start - _FIRST + size] for start, size in zip(starts, sizes)]
+
+
+def write(address: int, data: bytes | memoryview) -> None:
+    start = address - _FIRST
+    _SPACE[start : start + len(data)] = data
 
 
 def view(address: int, shape: Shape, dtype: NumpyDType, strides: Shape | None = None) -> HostArray:

@@ -49,6 +49,7 @@ class Work(NamedTuple):
 
     patterns: Mapping[Pattern, int]  # how many moves have each
     rows: HostArray  # for remapped axes
+    devices: int  # that each worker serves
     lanes: int
     slot_bytes: int
     allocator: Allocator

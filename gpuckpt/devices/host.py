@@ -33,14 +33,16 @@ def _memory(size: int) -> HostArray:
     if alignment == _ALIGNMENT or not hasattr(mmap, "MADV_HUGEPAGE"):
         block = np.empty(size + alignment, np.uint8)
         return block[-block.ctypes.data % alignment :]
+    # The last page is a huge one too, if that wastes little.
+    huge = (size + min(size // 64, alignment - 1)) // alignment * alignment
     try:
-        pages = mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, max(size, huge) + alignment, mmap.MAP_PRIVATE)
     except OSError:
         raise MemoryError from None
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % alignment
     with contextlib.suppress(OSError):  # a kernel may be built without them
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % alignment)
+        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     return block[start:]
 
 
@@ -54,15 +56,22 @@ class _HostLane(Lane, Session):
         return self
 
     def deliver(self, moves: Sequence[Move], slot: int, turn: int) -> None:
-        small: list[Move] = []
+        small: list[Move] = []  # casts between the same types, from one stretch of the slot
+        start, source_type, target_type = 0, None, None
         for move in moves:
-            pattern = move[0]
-            if pattern.span >= _SMALL or pattern.source_type == pattern.target_type:
+            pattern, source = move[:2]
+            if (
+                pattern.span >= _SMALL
+                or pattern.source_type is pattern.target_type
+                or pattern.remap
+            ):
                 self._move(move)
                 continue
-            if small and not _joins(small[0], move):
+            is_alike = pattern.source_type is source_type and pattern.target_type is target_type
+            if not is_alike or not 0 <= source - start < _TOGETHER:
                 self._cast_together(small)
-                small = []
+                small, start = [], source
+                source_type, target_type = pattern.source_type, pattern.target_type
             small.append(move)
         self._cast_together(small)
 
@@ -105,11 +114,14 @@ class _HostLane(Lane, Session):
             return
         first, start = moves[0][:2]
         dtype, narrow, wide = cast.dtype, cast.itemsize, first.source_type.itemsize
-        cast = cast.view(np.uint8)
+        data, dense = cast.view(np.uint8).data, ((wide,), (narrow,))
         for pattern, source, target, _, _ in moves:
             offset = (source - start) // wide * narrow
+            if (pattern.source_strides, pattern.target_strides) == dense:
+                memory.write(target, data[offset : offset + pattern.span // wide * narrow])
+                continue
             strides = _scaled(pattern.source_strides, narrow, wide)
-            values = np.ndarray(pattern.shape, dtype, cast, offset, strides)
+            values = np.ndarray(pattern.shape, dtype, data, offset, strides)
             memory.view(target, pattern.shape, dtype, pattern.target_strides)[...] = values
 
     def _cast_stretch(self, moves: list[Move]) -> HostArray | None:
@@ -124,16 +136,6 @@ class _HostLane(Lane, Session):
         except FloatingPointError:
             return None  # the bytes between the moves may be to blame
         return cast
-
-
-def _joins(first: Move, move: Move) -> bool:
-    ours, theirs = first[0], move[0]
-    return (
-        0 <= move[1] - first[1] < _TOGETHER
-        and ours.source_type == theirs.source_type
-        and ours.target_type == theirs.target_type
-        and not (ours.remap or theirs.remap)
-    )
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """Describes the caller's numpy and CuPy arrays as targets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,10 +24,10 @@ class Described(NamedTuple):
 def describe(arrays: Mapping[str, Array]) -> Described:
     """Raise unless every element of every array is writable memory of its own."""
     values = list(arrays.values())
-    keys: list[_Key]
+    keys: Iterable[_Key]
     if all(issubclass(each, np.ndarray) for each in set(map(type, values))):
         host = devices.HOST
-        keys = [(host, a.shape, a.strides, a.dtype, a.flags.writeable) for a in values]
+        keys = ((host, a.shape, a.strides, a.dtype, a.flags.writeable) for a in values)
         addresses = memory.addresses(values)
     else:
         keys = [_key(name, array) for name, array in arrays.items()]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..catalog import UNCHECKED, Extent, Form, Kind, Places
 from ..core import geometry
-from ..core.columns import Column, Table, column, distinct, ranked, spread
+from ..core.columns import Column, Table, column, distinct, filled, ranked, spread
 from ..core.geometry import Box
 from ..devices import HOST, patterns
 from ..devices.base import Device
@@ -79,7 +79,7 @@ class Draft:
         self.numbers = selection.extent[self.first_piece]  # of the extents, in the selection
         verified = verify if isinstance(verify, bool) else verify[self.numbers]
         self.hashed = (self.extents.checksum != UNCHECKED) & verified
-        self.verify = bool(np.any(verified))
+        self.verify = verified if isinstance(verified, bool) else bool(verified.any())
         self.decoded = np.zeros(len(firsts), bool)
         if len(pieces.forms) > 1 or any(codec.inflate for codec in pieces.codecs):
             self.decoded = np.array([bool(c.inflate) for c in pieces.codecs])[self.extents.codec]
@@ -198,7 +198,7 @@ class Draft:
     def reaches(self) -> tuple[Column, Column]:
         """Return the bounds of what must be read of each extent."""
         length, extent = self.extents.length, self.uses.extent[self.moves.use]
-        low, high = length.copy(), np.zeros_like(length)
+        low, high = length.copy(), filled(len(length))
         start, stop = self.ranges(self.moves)
         np.minimum.at(low, extent, start)
         np.maximum.at(high, extent, stop)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..core.columns import Column, Table, changes, column, counting
+from ..core.columns import Column, Table, changes, column, counting, filled
 from ..core.dtypes import HostArray
 from ..devices import HOST
 from ..devices.patterns import Pattern
@@ -96,7 +96,7 @@ class Plan:
 def make_plan(draft: Draft, shares: tuple[Column, Column] | None = None) -> Plan:
     """`shares` narrows the range that is hashed of each extent, as offsets within it."""
     extents, uses = draft.extents, draft.uses
-    low, high = shares or (np.zeros_like(extents.length), extents.length)
+    low, high = shares or (filled(len(extents.length)), extents.length)
     moves, decoded = draft.moves, draft.moves.take(slice(0))
     jobs: list[Job] = []
     if draft.decoded.any():
@@ -155,7 +155,7 @@ def _needed_runs(draft: Draft, moves: Moves) -> tuple[Moves, _Runs]:
     origin = extents.start[extent]
     moves.source = moves.source + origin
     size = np.maximum.reduceat(stop, firsts) - start[firsts]
-    counts = np.add.reduceat(np.ones_like(order), firsts)
+    counts = np.add.reduceat(filled(len(order), 1), firsts)
     return moves, _Runs((origin + start)[firsts], size, extent[firsts], counts)
 
 
@@ -166,12 +166,12 @@ def _with_gaps(draft: Draft, runs: _Runs, covered: Column, low: Column, high: Co
     lacking = (covered & (have < high - low)).nonzero()[0]
     if len(lacking):  # empty runs at both ends turn those into gaps like the others
         ends = np.concatenate([(extents.start + low)[lacking], (extents.start + high)[lacking]])
-        nothing = np.zeros_like(ends)
+        nothing = filled(len(ends))
         added = _Runs(ends, nothing, np.concatenate([lacking, lacking]), nothing)
         runs = _Runs(*map(np.concatenate, zip(vars(runs).values(), vars(added).values())))
         runs = runs.take(np.lexsort((runs.size, runs.position, runs.extent)))
     stop = runs.position + runs.size
-    gap = np.zeros_like(stop)
+    gap = filled(len(stop))
     gap[:-1] = runs.position[1:] - stop[:-1]
     if not len(lacking) and not (gap > 0).any():
         return runs
@@ -228,7 +228,7 @@ def _placed(draft: Draft, runs: _Runs, moves: Moves, edges: Column) -> tuple[Seg
     offset -= offset[firsts].repeat(edges[1:] - firsts)
     slot_bytes = int((offset + room).max(initial=0))
     moves.source = moves.source + (offset - runs.position)[run]
-    block = np.full_like(offset, SLOT)
+    block = filled(len(offset), SLOT)
     block[direct], offset[direct] = moves.block[is_direct], moves.offset[is_direct]
     runs.moves[direct] = 0
     segments = Segments(
@@ -244,7 +244,7 @@ def _expected(draft: Draft, runs: _Runs, chunk_firsts: Column) -> Column:
     firsts = begins.nonzero()[0]
     extent = runs.extent[firsts]
     is_whole = np.add.reduceat(runs.size, firsts) == extents.length[extent]
-    expected = np.full_like(runs.size, CONTINUES)
+    expected = filled(len(runs.size), CONTINUES)
     lasts = np.append(firsts, len(runs))[1:] - 1
     expected[lasts] = np.where(is_whole, extents.checksum[extent], PARTIAL)
     expected[~is_hashed] = UNHASHED

@@ -2,16 +2,16 @@
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from ..core.columns import Column, column
+from ..core.columns import Column, column, filled
 from ..core.errors import CheckpointError, MismatchError
 from ..devices.base import CastOverflowError, Session, Work
 from .checksums import Checksums
+from .crew import Crew
 from .plan import Job, Plan
 from .targets import Targets
 from .worker import Worker
@@ -41,11 +41,10 @@ class Run:
         self._lanes = min(limits.lanes_for(plan.size), max(1, len(plan.jobs)))
         self._longest_turn = 0 if self._lanes == 1 or plan.draft.is_remote else limits.longest_turn
         self._jobs: Sequence[Job] = plan.jobs
-        self._state = threading.Condition()  # it guards the rest, and tells of each change
-        self._error: BaseException | None = None
+        self._crew = Crew()
+        self._state = self._crew.state  # it guards the rest, and tells of each change
         self._given = self._given_bytes = self._done_bytes = 0
         self._begun: list[Job] = []
-        self._working = 0  # the threads that have not yet left their lanes
         self._settled: set[int] | None = None  # the finished jobs, if somebody waits for them
 
     def finish(self, progress: Progress | None = None) -> None:
@@ -60,14 +59,14 @@ class Run:
         joins = all(device.is_current() for device in plan.draft.devices)
         with self._threads(self._lanes - joins):
             step = self._lanes * self._limits.chunk  # just enough for every worker to start
-            while targets.ready < targets.blocks and not self._error:
+            while targets.ready < targets.blocks and not self._crew.error:
                 self._allocate(max(targets.ready + 1, targets.blocks_within(targets.ready, step)))
                 step = _ALLOCATED_AT_ONCE
             if joins and self._jobs:
                 self._work(self._lanes - 1, report)
-            while not joins and self._working:
+            while not joins and self._crew.working:
                 with self._state:
-                    self._state.wait(0.05 if self._working else 0)
+                    self._state.wait(0.05 if self._crew.working else 0)
                 report()
         self._check_files(self._jobs)
         if progress:
@@ -95,13 +94,13 @@ class Run:
                 self._allocate(max(room, int(needed[first])))
                 checked = finished
                 with self._state:
-                    while not self._error:
+                    while not self._crew.error:
                         while finished in settled:
                             finished += 1
                         if finished >= after[first]:
                             break
                         self._state.wait()
-                if self._error:
+                if self._crew.error:
                     return
                 self._check_files(self._jobs[checked:finished])
                 done = min(
@@ -125,7 +124,7 @@ class Run:
         awaited = np.zeros(extents, np.int64)
         for number, job in enumerate(self._jobs, 1):
             awaited[job.extents.start : job.extents.stop] = number
-        after = np.zeros_like(self._targets.kind)
+        after = filled(len(self._targets.kind))
         np.maximum.at(after, uses.target, awaited[uses.extent])
         return np.maximum.accumulate(after)
 
@@ -154,68 +153,35 @@ class Run:
             patterns = {pattern: count for pattern, count in zip(plan.patterns, counts) if count}
             allocator = self._targets.allocator(device)
             work = Work(
-                patterns, plan.rows, self._lanes, plan.slot_bytes, allocator, self._allow_overflow
+                patterns,
+                plan.rows,
+                len(plan.draft.devices),
+                self._lanes,
+                plan.slot_bytes,
+                allocator,
+                self._allow_overflow,
             )
             sessions.append(device.prepare(work))
         return sessions
 
     @contextlib.contextmanager
     def _threads(self, count: int) -> Iterator[None]:
-        """Have `count` threads work meanwhile. On leaving, wait for them and raise any error."""
-        self._prepared = self._sessions()
-        # A thread holds its lock while it uses its lanes. Waiting on these is safe against
-        # Ctrl-C, which can make Thread.start and Thread.join lose track of a running thread.
-        busy = [threading.RLock() for _ in range(count if self._jobs else 0)]
-        threads = [
-            threading.Thread(target=self._help, args=pair, name="gpuckpt")
-            for pair in enumerate(busy)
-        ]
-        self._working = len(threads)
+        """Have `count` threads work meanwhile."""
         try:
-            for thread in threads:
-                thread.start()
-            yield
-        except BaseException as error:
-            self._fail(error)
-        while busy:
-            try:
-                with busy[-1]:
-                    busy.pop()
-            except BaseException as error:
-                self._fail(error)
-        for thread in threads:
-            if thread.is_alive():
-                thread.join()
-        del self._prepared
-        if self._error:
-            try:
-                raise self._error
-            finally:
-                # A traceback keeps this object alive, and must not hold the results with it.
-                self._error = None
-                del self._targets
+            self._prepared = self._sessions()
+            with self._crew:
+                self._crew.start(self._work, count if self._jobs else 0)
+                yield
+        except BaseException:
+            del self._targets  # a traceback may keep this object alive, but not the results
+            raise
+        finally:
+            self._prepared = []
 
-    def _fail(self, error: BaseException) -> None:
-        with self._state:
-            self._error = self._error or error
-            self._state.notify_all()
-
-    def _help(self, number: int, busy: threading.RLock) -> None:
-        with busy:
-            try:
-                if not self._error:
-                    self._work(number, None)
-            except BaseException as error:
-                self._fail(error)
-            finally:
-                with self._state:
-                    self._working -= 1
-                    self._state.notify_all()
-
-    def _work(self, number: int, report: Callable[[], None] | None) -> None:
+    def _work(self, number: int, report: Callable[[], None] | None = None) -> None:
         plan, addresses = self._plan, self._targets.addresses
         worker = Worker(
-            plan, addresses, self._prepared, self.checksums, number, lambda: self._error
+            plan, addresses, self._prepared, self.checksums, number, lambda: self._crew.error
         )
         followed = -1
         try:
@@ -226,7 +192,7 @@ class Run:
                         followed = ready
                     for job in self._jobs[turn.start : turn.stop]:
                         self._do(job, worker)
-                        if report and not self._error:
+                        if report and not self._crew.error:
                             report()
                     if self._settled is not None:
                         worker.settle()
@@ -239,7 +205,7 @@ class Run:
 
     def _do(self, job: Job, worker: Worker) -> None:
         with self._state:
-            if self._error:
+            if self._crew.error:
                 return
             self._begun.append(job)
             self._done_bytes += job.size
@@ -260,11 +226,11 @@ class Run:
 
         count = len(self._jobs)
         with self._state:
-            self._state.wait_for(lambda: self._error or self._given == count or is_admitted())
+            self._state.wait_for(lambda: self._crew.error or self._given == count or is_admitted())
             first = self._given
             share = (self._plan.size - self._given_bytes) // (4 * self._lanes)
             enough = self._given_bytes + min(share, self._longest_turn)
-            while not self._error and self._given < count and is_admitted():
+            while not self._crew.error and self._given < count and is_admitted():
                 self._given_bytes += self._jobs[self._given].size
                 self._given += 1
                 if self._given_bytes >= enough:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..catalog import Catalog, Kind, Piece, Pieces
 from ..core import geometry
-from ..core.columns import Column, changes, column, distinct, ranked, spread
+from ..core.columns import Column, changes, column, distinct, filled, ranked, spread
 from ..core.errors import CheckpointError
 from ..core.geometry import Box
 
@@ -52,7 +52,7 @@ def select(
 ) -> Selection:
     """Select `regions[region[i]]` of the tensor in row `tensors[i]`. None is all of a tensor."""
     described = catalog.tensors
-    region = np.zeros_like(tensors) if region is None else region
+    region = filled(len(tensors)) if region is None else region
     groups, group = distinct(described.kind[tensors], region)
     cells: list[int] = []  # for each slice of each group: its index, its elements and their size
     counts, uncovered = [], {}
@@ -72,7 +72,7 @@ def select(
     firsts, piece = ranked(codes)
     pieces = catalog.locate(tensors[wanted[firsts]], index[firsts])
     rank, extent, overlapped = _in_file_order(pieces)
-    position = np.zeros_like(tensors)
+    position = filled(len(tensors))
     position[wanted[::-1]] = rank[piece[::-1]]
 
     faults: dict[int, CheckpointError] = {}

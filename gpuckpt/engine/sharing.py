@@ -10,9 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from ..core.columns import Column
+from ..core.columns import Column, filled
 from ..core.errors import CheckpointError
 from .checksums import Hashed, joined
 from .fingerprint import Fingerprint, difference, fingerprint
@@ -90,7 +88,7 @@ class SharedChecksums:
             if cause := difference(self._catalog, self._fingerprint, other.fingerprint):
                 raise self._different(other, cause)
         high = self._draft.extents.length.copy()
-        low = np.zeros_like(high)
+        low = filled(len(high))
         for number in self._draft.hashed.nonzero()[0].tolist():
             key = self._keys[number]
             own, theirs = self._needs[key], set()

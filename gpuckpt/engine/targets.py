@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import geometry
-from ..core.columns import Column, changes, column
+from ..core.columns import Column, changes, column, filled
 from ..core.dtypes import NumpyDType
 from ..core.geometry import Shape
 from ..devices import HOST
@@ -55,10 +55,10 @@ class Targets:
         """By default every target is NEW, and each device is its own allocator."""
         self.layouts, self.kind = layouts, kind
         self._allocators = allocators or {}
-        addresses = np.full_like(kind, NEW) if addresses is None else addresses
+        addresses = filled(len(kind), NEW) if addresses is None else addresses
         is_new = addresses == NEW
         own, new = addresses[~is_new], is_new.nonzero()[0]
-        self.block, self.offset = (~is_new).cumsum() - 1, np.zeros_like(kind)
+        self.block, self.offset = (~is_new).cumsum() - 1, filled(len(kind))
         self.ready = self._first_new = len(own)
         self._orders: list[tuple[Device, Spec]] = []  # for each new block
         self._owners: list[Any] = []
@@ -66,8 +66,7 @@ class Targets:
         self._ends = np.zeros(1, np.int64)  # the bytes of the new blocks before each one
         if len(new):
             self._lay_out(new)
-        # The spare last address is that of block -1, which plans use for a worker's slot.
-        self.addresses = np.concatenate([own, np.zeros(len(self._orders) + 1, np.int64)])
+        self.addresses = np.concatenate([own, filled(len(self._orders))])
 
     def allocator(self, device: Device) -> Allocator:
         return self._allocators.get(device, device)
@@ -94,11 +93,16 @@ class Targets:
                 small and layout.device is device for layout, small in zip(self.layouts, packed)
             ]
             members = np.array(here)[kind].nonzero()[0]
+            if not len(members):
+                continue
             padded = size[members] + -size[members] % device.limits.alignment
-            starts = padded.cumsum() - padded
-            is_first = changes(starts // device.limits.slab)
-            firsts = is_first.nonzero()[0]
-            first = firsts[is_first.cumsum() - 1]
+            starts = (ends := padded.cumsum()) - padded
+            # Memory comes in pages of 2 MiB, so a slab must not pass its round size by a little.
+            edges, slab = [0], max(device.limits.slab, int(padded.max()))
+            while edges[-1] < len(members):
+                edges.append(int(ends.searchsorted(starts[edges[-1]] + slab, "right")))
+            firsts = column(edges[:-1])
+            first = firsts.repeat(np.diff(edges))
             leader[members] = members[first]
             self.offset[new[members]] = starts - starts[first]
             size[members[firsts]] = np.add.reduceat(padded, firsts)

@@ -100,9 +100,10 @@ class Worker:
         self._flush()
         plan, slot = self._plan, self._slot()
         segments, rows = plan.segments, chunk.segments
-        block = segments.block[rows]
-        starts = np.where(block == SLOT, slot, self._addresses[block]) + segments.offset[rows]
-        buffers = memory.buffers(starts, segments.size[rows])
+        address = self._addresses.item
+        places = zip(segments.block[rows].tolist(), segments.offset[rows].tolist())
+        starts = [(slot if block == SLOT else address(block)) + offset for block, offset in places]
+        buffers = memory.buffers(starts, segments.size[rows].tolist())
         file = plan.draft.selection.pieces.files[chunk.file]
         for read in chunk.reads:
             try:
@@ -123,16 +124,14 @@ class Worker:
             self._flush()
 
     def _listed(self, moves: Moves, rows: slice, source: int) -> list[Move]:
-        block, known = moves.block[rows], self._plan.patterns
-        return list(
-            zip(
-                [known[number] for number in moves.pattern[rows].tolist()],
-                (moves.source[rows] + source).tolist(),
-                (self._addresses[block] + moves.offset[rows]).tolist(),
-                block.tolist(),
-                moves.tensor[rows].tolist(),
+        patterns, address = self._plan.patterns, self._addresses.item
+        columns = moves.pattern, moves.source, moves.block, moves.offset, moves.tensor
+        return [
+            (patterns[pattern], source + start, address(block) + offset, block, tensor)
+            for pattern, start, block, offset, tensor in zip(
+                *[each[rows].tolist() for each in columns]
             )
-        )
+        ]
 
     def _decode(self, job: Decoding) -> Iterator[CheckpointError]:
         plan, (number,) = self._plan, job.extents

@@ -7,6 +7,7 @@ A checkpoint stores the partitions end to end, and does not say which ids they h
 """
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 from ..catalog import Catalog, Kind
@@ -16,6 +17,7 @@ from ..core.errors import CheckpointError, MismatchError, listed
 Cuts: TypeAlias = tuple[tuple[int, int], ...]  # the stored rows of each partition
 
 
+@lru_cache(maxsize=8)  # many rules may cut one tensor
 def row_cuts(kind: Kind) -> Cuts:
     return tuple(sorted({box[0] for box in kind.boxes if box}))
 

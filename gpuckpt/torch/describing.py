@@ -1,6 +1,6 @@
 """Describes torch tensors as destinations, once for each kind of them."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,8 +43,11 @@ def plain_parts(state: Mapping[str, Any]) -> list[torch.Tensor]:
         if not isinstance(example, torch.Tensor) or torch.nn.parameter.is_lazy(example):
             name = next(name for name, part in zip(state, parts) if type(part) is type(example))
             raise TypeError(f"{name!r} must be an initialised tensor, not {type(example).__name__}")
-    traits = [(type(t), t.layout, t.dtype, t.device, t.is_conj() or t.is_neg()) for t in parts]
-    for trait in dict.fromkeys(traits):
+    keys: Iterator[Any] = (
+        (type(t), t.layout, t.dtype, t.device, t.is_conj() or t.is_neg()) for t in parts
+    )
+    traits, each = numbered(keys)
+    for number, trait in enumerate(traits):
         kind, layout, dtype, device, is_lazy_view = trait
         if (
             kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -53,7 +56,7 @@ def plain_parts(state: Mapping[str, Any]) -> list[torch.Tensor]:
             or device.type not in ("cpu", "cuda", "meta")
             or is_lazy_view
         ):
-            name = list(state)[traits.index(trait)]
+            name = list(state)[int((each == number).argmax())]
             details = f"{kind.__name__}, {dtype}, {layout}, on {device}"
             raise TypeError(f"{name!r} is not a plain, dense CPU or CUDA tensor ({details})")
     return parts
@@ -74,13 +77,17 @@ class Described:
         branches: Sequence[str],
     ) -> None:
         self.parts, self._names = parts, list(state)
-        keys: list[Any] = [
+        keys: Iterator[Any] = (
             (
-                *(part.shape, part.stride(), part.dtype, part.device, name in unsaved),
+                part.shape,
+                part.stride(),
+                part.dtype,
+                part.device,
+                name in unsaved,
                 None if tensor is part else dtensor.share_of(tensor, name),
             )
             for (name, tensor), part in zip(state.items(), parts)
-        ]
+        )
         distinct, self._kind = numbered(keys)
         self._kinds = [_Kind(tuple(shape), *rest) for shape, *rest in distinct]
         self._storages = [part.untyped_storage() for part in parts]

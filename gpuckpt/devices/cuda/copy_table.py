@@ -50,15 +50,17 @@ def tables(moves: Sequence[Move], shift: int, rows: int, room: int) -> Iterator[
     start = _COPY.size * len(moves)
     layouts, records, blocks = bytearray(), [], 0
     places: dict[bytes, int] = {}
+    last, pack = None, _COPY.pack
     for pattern, source, target, _, tensor in moves if start < room else ():
         source += shift
-        layout = layout_of(pattern, source % _WIDEST, target % _WIDEST)
-        if layout.record not in places:
-            places[layout.record] = start + len(layouts)
-            layouts += layout.record
-        own_rows = rows + 8 * pattern.remap[1] if pattern.remap else 0
-        records.append(_COPY.pack(source, target, own_rows, tensor, blocks, places[layout.record]))
-        blocks += layout.blocks
+        if (kind := (pattern, source % _WIDEST, target % _WIDEST)) != last:  # neighbours are alike
+            last, (record, own_blocks) = kind, layout_of(*kind)
+            own_rows = rows + 8 * pattern.remap[1] if pattern.remap else 0
+            if (place := places.get(record)) is None:
+                place = places[record] = start + len(layouts)
+                layouts += record
+        records.append(pack(source, target, own_rows, tensor, blocks, place))
+        blocks += own_blocks
     if records and start + len(layouts) <= room:
         yield Table(b"".join(records) + layouts, len(moves), blocks)
     else:

@@ -5,7 +5,6 @@ from importlib import resources
 from typing import Any
 
 import cupy
-import numpy as np
 
 from ...core.errors import DeviceError
 from .copy_table import THREADS, Table
@@ -22,6 +21,7 @@ class Kernel:
     def __init__(self, device: int, casts: int) -> None:
         self.casts, self._device = casts, device
         self._kernel = cupy.RawKernel(SOURCE, f"scatter_{casts}", options(casts))
+        self._function: Any = None
         self._built = threading.Event()
         self.failure: str | None = None
         # It is no daemon, since a process that ends in the middle of NVRTC may crash.
@@ -30,7 +30,7 @@ class Kernel:
     def _build(self) -> None:
         try:
             cupy.cuda.runtime.setDevice(self._device)
-            self._kernel.compile()
+            self._function = self._kernel.kernel
         except Exception as error:
             self.failure = f"the kernel does not build for cuda:{self._device}: {error}"
         finally:
@@ -45,9 +45,10 @@ class Kernel:
             raise DeviceError(self.failure)
 
     def launch(self, address: int, table: Table, overflow: int, stream: Any) -> None:
-        self.wait()
-        arguments = np.uint64(address), np.uint64(table.copies), np.uint64(overflow)
-        self._kernel((table.blocks,), (THREADS,), arguments, stream=stream)
+        if self._function is None:
+            self.wait()
+        arguments = address, table.copies, overflow  # CuPy passes an int as 64 bits
+        self._function((table.blocks,), (THREADS,), arguments, stream=stream)
 
 
 class Kernels:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import cupy
 import numpy as np
 
+from ...core import memory
 from ...core.dtypes import HostArray
 from ...core.errors import DeviceError
 from ..base import CastOverflowError, Device, Lane, Move, Session, Work
@@ -92,21 +93,29 @@ class _CudaLane(Lane):
         runtime.setDevice(session.index)
         self._channel = session.channels.take()
         self._stream = self._channel.stream
-        self._overflow: HostArray | None = None  # set once the lane is ready to launch
+        self._overflow: HostArray | None = None
+        self._notes = 0  # set once the lane is ready to launch
+
+    def _activate(self) -> None:
+        if self._session.work.devices > 1:  # else the device has been current since the start
+            runtime.setDevice(self._session.index)
 
     def reclaim(self, turn: int) -> None:
         self._channel.sent[turn].synchronize()
 
     def follow(self) -> None:
         if (theirs := self._session.owner_stream) is not None:
-            runtime.setDevice(self._session.index)
+            self._activate()
             runtime.eventRecord(self._channel.earlier.ptr, theirs)
             self._stream.wait_event(self._channel.earlier)
 
     def deliver(self, moves: Sequence[Move], slot: int, turn: int) -> None:
         session = self._session
-        runtime.setDevice(session.index)  # a worker may serve several devices
+        self._activate()
         scattered = [move for move in moves if not move[0].flat]
+        if len(scattered) == len(moves):
+            self._scatter(scattered, slot, turn)
+            return
         copies = _joined([move for move in moves if move[0].flat] if scattered else moves)
         direct = session.limits.direct
         small = [copy for copy in copies if copy.size < direct]
@@ -125,32 +134,32 @@ class _CudaLane(Lane):
         session, channel = self._session, self._channel
         assert session.kernel
         staging, room = session.staging[self._number], session.limits.table
-        overflow = self._prepare_launches()
+        notes = self._notes or self._prepare_launches()
         start = min([move[1] for move in moves])
         stop = max([move[1] + move[0].span for move in moves])
         self._send(staging + start - slot, start, stop - start)
-        notes = channel.notes[turn * room :]
+        pinned, overflow = notes + turn * room, notes + 2 * room
         for count, table in enumerate(copy_table.tables(moves, staging - slot, session.rows, room)):
             if count:  # this table takes the place of the last
                 channel.sent[turn].synchronize()
-            notes.data[: len(table.data)] = table.data
-            self._send(staging + session.table_at, notes.ctypes.data, len(table.data))
+            memory.write(pinned, table.data)
+            self._send(staging + session.table_at, pinned, len(table.data))
             channel.sent[turn].record(self._stream)
             session.kernel.launch(staging + session.table_at, table, overflow, self._stream)
 
     def _prepare_launches(self) -> int:
-        """Return the address of the word in which the kernel names a tensor that overflows."""
-        if self._overflow is None:
-            session, channel = self._session, self._channel
-            size = 2 * session.limits.table
-            if channel.notes.size < size + 8:
-                channel.notes = pin(size + 8)
-            # Kernels can write to pinned memory, so no copy has to fetch the word.
-            self._overflow = channel.notes[size : size + 8].view(np.int64)
-            self._overflow[0] = -1
-            if session.rows:  # every lane sends the same bytes, so none waits for another
-                self._send(session.rows, session.work.rows.ctypes.data, session.work.rows.nbytes)
-        return int(self._overflow.ctypes.data)
+        """Return pinned room for two tables, and the word in which the kernel names an overflow."""
+        session, channel = self._session, self._channel
+        size = 2 * session.limits.table
+        if channel.notes.size < size + 8:
+            channel.notes = pin(size + 8)
+        # Kernels can write to pinned memory, so no copy has to fetch the word.
+        self._overflow = channel.notes[size : size + 8].view(np.int64)
+        self._overflow[0] = -1
+        if session.rows:  # every lane sends the same bytes, so none waits for another
+            self._send(session.rows, session.work.rows.ctypes.data, session.work.rows.nbytes)
+        self._notes = int(channel.notes.ctypes.data)
+        return self._notes
 
     def _send(self, target: int, source: int, size: int) -> None:
         runtime.memcpyAsync(target, source, size, runtime.memcpyHostToDevice, self._stream.ptr)

@@ -33,7 +33,7 @@ from ...catalog import (
     gather_shards,
 )
 from ...core import geometry
-from ...core.columns import Column, column
+from ...core.columns import Column, column, filled
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...storage.files import File
@@ -97,7 +97,7 @@ class SafetensorsCatalog(Catalog):
                 own.append(known.setdefault(key, len(known)))
                 if len(known) > len(self._kinds):
                     self._kinds.append(kind)
-            file = np.full_like(header.start, numbers[header.file])
+            file = filled(len(header.start), numbers[header.file])
             table = np.stack([file, header.start, header.size, column(own)[header.kind]], 1)
             here, path = header.names, header.file.path
             if self._homes and header.corners is None:
@@ -176,7 +176,7 @@ class SafetensorsCatalog(Catalog):
         if any(kind.dtype.bits for kind in self.tensors.kinds):
             return super().locate(rows, indices)
         file, start, size, _ = self._table[self._edges[rows] + indices].T
-        zero = np.zeros_like(rows)
+        zero = filled(len(rows))
         places = Places(file, start, size, zero + UNCHECKED, zero, zero, size, zero)
         return Pieces(places, self.files, [PLAIN], [RAW], {})
 

@@ -3,21 +3,29 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from ...catalog.sources import Source
 from ...core import geometry
 from ...core.dtypes import DType, HostArray
 from ...core.geometry import Shape
-from ...storage.output import Output
+from ...storage.output import Output, reserve
 from .. import names
 from ..folders import saved_model
 from ..metadata import DEFAULT_LABEL
 from ..writer import FormatWriter, Share, shards_of
 from .header import CODES, MAX_HEADER, METADATA, SHARDING, VERSION
+
+
+class _About(msgspec.Struct, gc=False):
+    dtype: str | None
+    shape: Shape
+    data_offsets: tuple[int, int]
 
 
 class SafetensorsWriter(FormatWriter):
@@ -76,13 +84,15 @@ class SafetensorsWriter(FormatWriter):
 
 
 def _is_unicode(text: str) -> bool:
-    return text == text.encode(errors="replace").decode()
+    return text.isascii() or text == text.encode(errors="replace").decode()
 
 
+@cache
 def _code(dtype: DType) -> str | None:
     return CODES.get(dtype.held_as or dtype.name)
 
 
+@lru_cache(maxsize=4096)
 def _stored_size(shape: Shape, dtype: DType) -> int:
     return math.prod(shape) * (dtype.bits or 8 * dtype.numpy.itemsize) // 8
 
@@ -93,22 +103,28 @@ def _write_file(out: BinaryIO, sources: Sequence[Source], metadata: dict[str, st
     for source in sources:
         start, end = end, end + _stored_size(source.shape, source.dtype)
         code = _code(source.dtype)
-        header[source.name] = {"dtype": code, "shape": source.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+        header[source.name] = _About(code, source.shape, (start, end))
+    text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
         if len(json.dumps(metadata)) > MAX_HEADER:
             raise ValueError(f"the metadata exceeds a safetensors header's {MAX_HEADER:,} bytes")
         raise ValueError("there are too many tensors for one safetensors file; use more shards")
+    reserve(out, 8 + len(text) + end)
     out.write(len(text).to_bytes(8, "little") + text)
     for source in sources:
-        odd = np.empty(0, np.uint8)
-        for block in source.blocks(geometry.whole(source.shape)):
-            data: HostArray = block.view(np.uint8)
-            if source.dtype.bits:
-                data = np.concatenate([odd, data])
-                data, odd = data[: len(data) & ~1 : 2] | data[1::2] << 4, data[len(data) & ~1 :]
-            out.write(data.data)
+        blocks = source.blocks(geometry.whole(source.shape))
+        out.writelines(_packed(blocks) if source.dtype.bits else blocks)  # type: ignore[arg-type]
+
+
+def _packed(blocks: Iterator[HostArray]) -> Iterator[HostArray]:
+    """Put two values into each byte, the first in its low bits."""
+    odd = np.empty(0, np.uint8)
+    for block in blocks:
+        data = np.concatenate([odd, block.view(np.uint8)])
+        even = len(data) & ~1
+        yield data[:even:2] | data[1::2] << 4
+        odd = data[even:]
 
 
 def _write_index(out: BinaryIO, shards: dict[str, list[Source]]) -> None:

@@ -29,11 +29,11 @@ from ...catalog import (
     Stream,
     Tensors,
     Variable,
-    decode_name,
+    decode_names,
     raw_items,
 )
 from ...core import geometry
-from ...core.columns import Column, numbered
+from ...core.columns import Column, filled, numbered
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...pb import checkpoint_pb2 as pb
@@ -78,7 +78,7 @@ class V2Catalog(Catalog):
         named = [row for row, match in enumerate(is_slice) if not match]
         self._keys = [keys[row] for row in named] + keys[low:]
         self._values = [values[row] for row in named] + values[low:]
-        self.names = dict(zip(map(decode_name, self._keys), itertools.count()))
+        self.names = dict(zip(decode_names(self._keys), itertools.count()))
         self._slices = dict(
             zip(itertools.compress(keys, is_slice), itertools.count(len(self._keys)))
         )
@@ -120,7 +120,7 @@ class V2Catalog(Catalog):
         if ((shard < 0) | (shard >= len(self.files))).any():
             return super().locate(rows, indices)  # which says of each what is wrong
         forms, form = self._forms
-        zero = np.zeros_like(rows)
+        zero = filled(len(rows))
         places = Places(shard, offset, size, checksum, zero, zero, size, form[kind])
         return Pieces(places, self.files, [PLAIN], forms, faults)
 
