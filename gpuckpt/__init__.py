@@ -8,6 +8,7 @@ from .core.errors import CheckpointError, DeviceError
 
 if TYPE_CHECKING:
     from .api.converting import convert
+    from .api.iterating import iterate
     from .api.restoring import restore
     from .api.saving import save
     from .mapping.report import Report
@@ -22,6 +23,7 @@ __all__ = [
     "Rule",
     "TensorInfo",
     "convert",
+    "iterate",
     "load",
     "open",
     "restore",
@@ -33,6 +35,7 @@ _MODULES = {
     "Report": "mapping.report",
     "Rule": "mapping.rules",
     "restore": "api.restoring",
+    "iterate": "api.iterating",
     "save": "api.saving",
     "convert": "api.converting",
 }

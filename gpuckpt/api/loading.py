@@ -39,7 +39,13 @@ def chosen(catalog: Catalog, names: Names) -> Collection[str]:
     return dict.fromkeys([names] if isinstance(names, str) else names)
 
 
-def prepare(catalog: Catalog, names: Collection[str], home: Home, cast: NumpyDType | None) -> Load:
+def prepare(
+    catalog: Catalog,
+    names: Collection[str],
+    home: Home,
+    cast: NumpyDType | None,
+    largest_slab: int | None = None,
+) -> Load:
     rows = np.arange(len(names)) if names is catalog.names else catalog.rows(names)
     selection = engine.select(catalog, rows).sound()
     rows = rows[selection.position.argsort(kind="stable")]
@@ -52,7 +58,9 @@ def prepare(catalog: Catalog, names: Collection[str], home: Home, cast: NumpyDTy
     requests = Requests(rows, np.arange(len(rows)), kind, list(map(View.filling, layouts)))
     listing = catalog.listing
     ordered = [listing[row] for row in rows.tolist()]
-    return Load(ordered, selection, requests, Targets(layouts, kind, None, home.allocators))
+    return Load(
+        ordered, selection, requests, Targets(layouts, kind, None, home.allocators, largest_slab)
+    )
 
 
 def load(

@@ -117,6 +117,14 @@ def suggest(name: str, names: Collection[str]) -> str:
     return f"; did you mean {listed(near)}?" if near else ""
 
 
+def release_frames(error: BaseException, earlier: BaseException | None) -> None:
+    """Drop the variables that an error's finished frames hold, as far as an `earlier` error."""
+    link: BaseException | None = error
+    while link is not None and link is not earlier:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+
+
 def releases_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keep a traceback from holding a failed call's arrays and files, which a retry needs."""
 
@@ -126,10 +134,7 @@ def releases_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            link: BaseException | None = error
-            while link is not None and link is not earlier:
-                traceback.clear_frames(link.__traceback__)
-                link = link.__context__
+            release_frames(error, earlier)
             raise
 
     return call

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -41,7 +42,7 @@ class Run:
         self._lanes = min(limits.lanes_for(plan.size), max(1, len(plan.jobs)))
         self._longest_turn = 0 if self._lanes == 1 or plan.draft.is_remote else limits.longest_turn
         self._jobs: Sequence[Job] = plan.jobs
-        self._crew = Crew()
+        self._crew, self._caller = Crew(), threading.current_thread()
         self._state = self._crew.state  # it guards the rest, and tells of each change
         self._given = self._given_bytes = self._done_bytes = 0
         self._begun: list[Job] = []
@@ -72,18 +73,15 @@ class Run:
         if progress:
             progress(plan.size, plan.size)
 
-    def completing(self, max_bytes: int) -> Iterator[range]:
+    def completing(self, max_bytes: int) -> Generator[range, None, None]:
         """Fill new targets in their order, and yield each run of them that is done and verified.
 
-        The blocks of a run are let go when the next is asked for. Those that are held take at
-        most `max_bytes`, unless the next target alone needs more.
+        The blocks from the next target on take at most `max_bytes`, unless it alone needs more.
         """
         targets, count = self._targets, len(self._targets.kind)
         after = self._order_jobs()
         needed = np.maximum.accumulate(column([0, *(job.blocks for job in self._jobs)]))[after]
         needed = np.maximum(needed, np.maximum.accumulate(targets.block) + 1)
-        last_user = np.zeros(targets.blocks, np.int64)
-        last_user[targets.block] = np.arange(count)
         self._longest_turn = min(self._longest_turn, max_bytes // (4 * self._lanes))
         settled: set[int] = set()
         self._settled = settled
@@ -107,11 +105,16 @@ class Run:
                     after.searchsorted(finished, "right"),
                     needed.searchsorted(targets.ready, "right"),
                 )
-                yield range(first, int(done))
-                blocks = targets.block[first:done]
-                for block in blocks[last_user[blocks] == np.arange(first, done)].tolist():
-                    targets.release(block)
-                first = int(done)
+                # A short run lets reading go on while the caller works through the rest.
+                done = min(
+                    done,
+                    needed.searchsorted(
+                        targets.blocks_within(int(targets.block[first]), max_bytes // 4), "right"
+                    ),
+                )
+                run = range(first, max(first + 1, int(done)))
+                yield run
+                first = run.stop
 
     def _order_jobs(self) -> Column:
         """Sort the jobs by their first targets. Returns how many each target must wait for."""
@@ -226,7 +229,11 @@ class Run:
 
         count = len(self._jobs)
         with self._state:
-            self._state.wait_for(lambda: self._crew.error or self._given == count or is_admitted())
+            while not (self._crew.error or self._given == count or is_admitted()):
+                # A caller that keeps its loop open must not keep the process from ending.
+                is_idle = not self._state.wait(0.25)
+                if is_idle and not (self._caller.is_alive() or threading.main_thread().is_alive()):
+                    raise RuntimeError("the process is ending")
             first = self._given
             share = (self._plan.size - self._given_bytes) // (4 * self._lanes)
             enough = self._given_bytes + min(share, self._longest_turn)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ class Targets:
         kind: Column,
         addresses: Column | None = None,
         allocators: Mapping[Device, Allocator] | None = None,
+        largest_slab: int | None = None,
     ) -> None:
         """By default every target is NEW, and each device is its own allocator."""
         self.layouts, self.kind = layouts, kind
@@ -62,10 +64,11 @@ class Targets:
         self.ready = self._first_new = len(own)
         self._orders: list[tuple[Device, Spec]] = []  # for each new block
         self._owners: list[Any] = []
+        self._passed = 0  # targets whose results have been taken
         self._specs = [(layout.shape, layout.dtype) for layout in layouts]
         self._ends = np.zeros(1, np.int64)  # the bytes of the new blocks before each one
         if len(new):
-            self._lay_out(new)
+            self._lay_out(new, largest_slab)
         self.addresses = np.concatenate([own, filled(len(self._orders))])
 
     def allocator(self, device: Device) -> Allocator:
@@ -83,7 +86,7 @@ class Targets:
         is_new: Column = self.block[targets] >= self._first_new
         return is_new
 
-    def _lay_out(self, new: Column) -> None:
+    def _lay_out(self, new: Column, largest_slab: int | None) -> None:
         kind = self.kind[new]
         size = column(layout.nbytes for layout in self.layouts)[kind]
         leader = np.arange(len(new))  # the first target of the same block
@@ -98,9 +101,11 @@ class Targets:
             padded = size[members] + -size[members] % device.limits.alignment
             starts = (ends := padded.cumsum()) - padded
             # Memory comes in pages of 2 MiB, so a slab must not pass its round size by a little.
-            edges, slab = [0], max(device.limits.slab, int(padded.max()))
+            edges, slab = [0], device.limits.slab
+            slab = slab if largest_slab is None else min(slab, largest_slab)
             while edges[-1] < len(members):
-                edges.append(int(ends.searchsorted(starts[edges[-1]] + slab, "right")))
+                stop = int(ends.searchsorted(starts[edges[-1]] + slab, "right"))
+                edges.append(max(stop, edges[-1] + 1))
             firsts = column(edges[:-1])
             first = firsts.repeat(np.diff(edges))
             leader[members] = members[first]
@@ -136,9 +141,18 @@ class Targets:
             self.addresses[self.ready : self.ready + len(owners)] = addresses
             self.ready += len(owners)
 
-    def release(self, block: int) -> None:
-        """Let go of a new block, which then lives as long as its results do."""
-        self._owners[block - self._first_new] = None
+    def release(self, stop: int) -> None:
+        """Let go of the blocks that only targets before `stop` use. Their results then own them."""
+        for block in np.unique(self.block[self._passed : stop]).tolist():
+            if self._last_users[block] < stop:
+                self._owners[block - self._first_new] = None
+        self._passed = stop
+
+    @cached_property
+    def _last_users(self) -> Column:
+        last = filled(self.blocks)
+        last[self.block] = np.arange(len(self.block))
+        return last
 
     def results(self, targets: Column | slice = slice(None)) -> list[Any]:
         """Return the arrays of some new targets, whose blocks are ready."""

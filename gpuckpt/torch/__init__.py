@@ -2,18 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..api import loading, restoring
+from ..api import iterating, loading, restoring
 from ..api.checkpoint import Readable, reading
-from ..api.loading import Home, Names
-from ..core.dtypes import cast_target
+from ..api.loading import Names
 from ..core.errors import releases_on_error
 from ..core.nesting import empty_branches
-from ..devices import HOST
 from ..engine import NEW, Progress
 from ..mapping.assignment import Assignment
 from ..mapping.report import Report
@@ -23,7 +21,7 @@ from .describing import Described, identity, plain_parts
 from .extra_state import ExtraState
 from .tensors import Device
 
-__all__ = ["load", "restore"]
+__all__ = ["iterate", "load", "restore"]
 
 
 @releases_on_error
@@ -44,17 +42,31 @@ def load(
 
     What torch has no dtype for, such as strings, stays a numpy array.
     """
-    place = tensors.choose_device(device)
-    chosen = tensors.engine_device(place)
-    home = Home(
-        lambda dtype: chosen if tensors.torch_type(dtype) else HOST, tensors.allocators([place])
-    )
-    cast = cast_target(
-        tensors.NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else dtype
-    )
+    home, cast = tensors.home_of(device), tensors.cast_of(dtype)
     with reading(path, storage_options) as catalog:
         results = loading.load(catalog, names, home, cast, verify, progress, allow_overflow)
     return dict(zip(results, map(tensors.wrapped, results.values())))
+
+
+def iterate(
+    path: Readable,
+    names: iterating.Choice = None,
+    device: Device = "auto",
+    dtype: torch.dtype | str | None = None,
+    max_bytes: int = iterating.MAX_BYTES,
+    *,
+    verify: bool = True,
+    allow_overflow: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """Like `gpuckpt.iterate`, but gives torch tensors.
+
+    >>> model.load_weights(gpuckpt.torch.iterate("model.safetensors", device=0))
+    """
+    home, cast = tensors.home_of(device), tensors.cast_of(dtype)
+    return iterating.stream(
+        path, names, home, cast, max_bytes, verify, allow_overflow, storage_options, tensors.wrapped
+    )
 
 
 @releases_on_error

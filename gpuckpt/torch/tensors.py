@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import devices
+from ..api.loading import Home
 from ..core import dtypes
 from ..core.columns import Column, column
 from ..core.dtypes import HostArray, NumpyDType
@@ -14,7 +15,7 @@ from ..core.errors import DeviceError
 from ..devices import HOST
 from ..devices.base import Allocator, Spec
 
-Device = str | torch.device
+Device = str | int | torch.device
 
 # torch has names for the types under 8 bits, but no layout for them that matches.
 TORCH_TYPES: dict[str, torch.dtype] = {
@@ -26,6 +27,8 @@ NAMES = {torch_type: name for name, torch_type in TORCH_TYPES.items()}
 
 
 def choose_device(device: Device) -> torch.device:
+    if type(device) is int:  # as everywhere in torch, a number means a GPU
+        device = f"cuda:{device}"
     name = devices.forced() if device == "auto" else str(device)
     if name == "auto":
         usable = torch.cuda.is_available() and devices.choose(name) is not HOST
@@ -59,6 +62,19 @@ def allocators(places: Sequence[torch.device]) -> dict[devices.Device, Allocator
     """The host keeps its own allocator, since torch's does not ask for huge pages."""
     chosen = {engine_device(place): place for place in places}
     return {device: TorchAllocator(place) for device, place in chosen.items() if device is not HOST}
+
+
+def home_of(device: Device) -> Home:
+    """Say where results go. What torch has no dtype for stays on the host."""
+    place = choose_device(device)
+    chosen = engine_device(place)
+    return Home(lambda dtype: chosen if torch_type(dtype) else HOST, allocators([place]))
+
+
+def cast_of(dtype: torch.dtype | str | None) -> NumpyDType | None:
+    return dtypes.cast_target(
+        NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else dtype
+    )
 
 
 @cache

@@ -1,0 +1,88 @@
+"""`iterate`: a stream of verified tensors, read ahead in bounded memory."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+from .. import devices
+from ..core.dtypes import Array, NumpyDType, cast_target
+from ..core.errors import release_frames
+from ..engine import Draft, Run, make_plan
+from . import loading
+from .checkpoint import Readable, reading
+from .loading import Home
+
+Choice: TypeAlias = Iterable[str] | Callable[[str], object] | None
+
+MAX_BYTES = 512 << 20
+
+
+def iterate(
+    path: Readable,
+    names: Choice = None,
+    device: str = "auto",
+    dtype: npt.DTypeLike | None = None,
+    max_bytes: int = MAX_BYTES,
+    *,
+    verify: bool = True,
+    allow_overflow: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Iterator[tuple[str, Array]]:
+    """Yield (name, array) in file order, while other threads read what comes next.
+
+    >>> for name, array in gpuckpt.iterate("model.safetensors", lambda name: "mlp" in name):
+    ...     weights[name] = quantise(array)
+
+    Each array is verified, complete and the caller's for good. Reading runs ahead by at most
+    `max_bytes`, or by one tensor if that is larger. The other options are those of `load`.
+    """
+    chosen = devices.choose(device)
+    home, cast = Home(lambda dtype: chosen), cast_target(dtype)
+    return stream(path, names, home, cast, max_bytes, verify, allow_overflow, storage_options)
+
+
+def stream(
+    path: Readable,
+    names: Choice,
+    home: Home,
+    cast: NumpyDType | None,
+    max_bytes: int,
+    verify: bool,
+    allow_overflow: bool,
+    storage_options: Mapping[str, Any] | None,
+    wrap: Callable[[Any], Any] = lambda array: array,
+) -> Iterator[tuple[str, Any]]:
+    """Check the path and the names now, and return what reads as it is advanced."""
+    if max_bytes < 0:
+        raise ValueError(f"max_bytes cannot be {max_bytes}")
+
+    def tensors() -> Iterator[Any]:
+        with reading(path, storage_options) as catalog:
+            wanted = filter(names, loading.chosen(catalog, None)) if callable(names) else names
+            # A slab is held as long as any of its tensors is, so it must be small beside the bound.
+            load = loading.prepare(
+                catalog, loading.chosen(catalog, wanted), home, cast, max_bytes // 8
+            )
+            plan = make_plan(Draft(load.selection, load.requests, load.targets, verify))
+            yield None
+            runs = Run(plan, load.targets, allow_overflow).completing(max_bytes)
+            with contextlib.closing(runs):
+                for done in runs:
+                    arrays = load.targets.results(slice(done.start, done.stop))[::-1]
+                    load.targets.release(done.stop)
+                    for index in done:
+                        yield load.names[index], wrap(arrays.pop())
+
+    def releasing() -> Iterator[Any]:
+        try:
+            yield from tensors()
+        except BaseException as error:
+            release_frames(error, earlier)
+            raise
+
+    earlier, results = sys.exception(), releasing()
+    next(results)
+    return results
