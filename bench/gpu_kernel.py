@@ -60,7 +60,9 @@ def _launcher(source: Any, target: Any) -> Callable[[], None]:
 
     axes = tuple(map(Axis, source.shape, source.strides, target.strides))
     pattern = pattern_of(axes, source.dtype, target.dtype)
-    (table,) = copy_table.tables([(pattern, source.data.ptr, target.data.ptr, 0, 0)], 0, 0, 4096)
+    (table,) = copy_table.tables(
+        [(pattern, source.data.ptr, target.data.ptr, 0, 0)], 0, copy_table.Constants(), 4096
+    )
     records, overflow = cupy.asarray(np.frombuffer(table.data, np.uint8)), cupy.empty(1, np.int64)
     built = devices.choose("cuda").kernels.building(copy_table.casts_of([pattern]))
     stream = cupy.cuda.get_current_stream()

@@ -1,4 +1,4 @@
-// One launch makes many strided copies, each with an optional cast and any order of axes.
+// One launch makes many strided copies, each with an optional cast or scale and any order of axes.
 //
 // gpuckpt/devices/cuda/copy_table.py builds the table: `count` Copy records, then the Layouts that
 // they point to. It guarantees what this file assumes:
@@ -22,22 +22,25 @@ static_assert(TILE * TILE == THREADS * UNITS_PER_THREAD, "a block moves one tile
 
 struct Copy {
     u64 source, target;
-    const i64* rows;  // if not null: the target's index for each index of the outermost axis
-    i64 tensor;       // names the copy if a value overflows
+    // If not null: the scales of a copy that dequantises, or else the target's index for each
+    // index of the outermost axis.
+    const void* lookup;
+    i64 use;          // names the copy if a value overflows
     u32 first_block;  // ascending; the copy owns the blocks up to the next one's first
     u32 layout;       // in bytes from the start of the table
 };
 
-struct Layout {  // followed by `rank` axes, innermost first
+struct Layout {  // followed by `rank` axes, innermost first, and then any values of bytes
     u32 operation, tiled, rank, units;
 };
 
 struct Axis {
     u64 size;
     i64 source, target;  // strides in bytes
+    i64 scale;           // and among the scales
 };
 
-static_assert(sizeof(Copy) == 40 && sizeof(Layout) == 16 && sizeof(Axis) == 24, "table layout");
+static_assert(sizeof(Copy) == 40 && sizeof(Layout) == 16 && sizeof(Axis) == 32, "table layout");
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -137,6 +140,12 @@ struct Work {
     const Copy* copy;
 };
 
+constexpr u32 CAST = 32, BY_FOUR = 32, DEQUANTISE = 16;
+
+__device__ inline bool scales(Layout layout) {
+    return layout.operation >= CAST && layout.operation & DEQUANTISE;
+}
+
 // Neighbouring threads take neighbouring units.
 __device__ inline void place_linear(Work& work, Copy copy, Layout layout, const Axis* axes) {
     const u32 first = (blockIdx.x - copy.first_block) * THREADS * UNITS_PER_THREAD + threadIdx.x;
@@ -159,10 +168,11 @@ __device__ inline void place_linear(Work& work, Copy copy, Layout layout, const 
             index[i] = outer;
         }
     }
+    const i64* rows = scales(layout) ? nullptr : (const i64*)copy.lookup;
     const Axis outermost = axes[layout.rank - 1];
 #pragma unroll
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
-        const i64 row = copy.rows ? copy.rows[index[i]] : i64(index[i]);
+        const i64 row = rows ? rows[index[i]] : i64(index[i]);
         work.source[i] += i64(index[i]) * outermost.source;
         work.target[i] += row * outermost.target;
         if (row < 0 || first + i * THREADS >= layout.units) work.source[i] = work.target[i] = 0;
@@ -228,7 +238,7 @@ __device__ inline void run(const Work& work) {
     bool overflow = false;
 #pragma unroll
     for (u32 i = 0; i < UNITS_PER_THREAD; ++i) out[i] = Op::apply(in[i], overflow);
-    if (overflow) *work.overflow = work.copy->tensor;  // of several, any one will do
+    if (overflow) *work.overflow = work.copy->use;  // of several, any one will do
     if constexpr (Op::may_tile) {
         if (work.tile) transpose(out, (Out*)work.tile);
     }
@@ -247,9 +257,69 @@ __device__ inline void cast(const Work& work, bool by_four) {
     else run<Cast<From, To, 1>>(work);
 }
 
-// Operations 1, 2, 4, 8 and 16 move units of that many bytes. A cast is 32 + 4 * from + to, with
-// the types numbered as above, plus 16 if its unit is four items. If a cast makes a finite value
-// infinite, its copy's tensor is written to `overflow`.
+// The product of two floats, given as bits. Plain `*` would be compiled to flush subnormals.
+__device__ inline u32 multiply(u32 a, u32 b) {
+#ifdef __CUDA_ARCH__
+    asm("mul.rn.f32 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+    *(float*)&a *= *(float*)&b;
+#endif
+    return a;
+}
+
+template <class To, int N>
+__device__ inline void run_scaled(const Work& work, Layout layout, const Axis* axes) {
+    const u32* values = (const u32*)(axes + layout.rank);
+    const u32 first = (blockIdx.x - work.copy->first_block) * THREADS * UNITS_PER_THREAD;
+    u32 index[UNITS_PER_THREAD];
+    i64 which[UNITS_PER_THREAD] = {};
+    Vector<u8, N> in[UNITS_PER_THREAD] = {};
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        index[i] = first + threadIdx.x + i * THREADS;
+        if (work.source[i]) in[i] = at<Vector<u8, N>>(work.source[i]);
+    }
+    // With these two loops the other way round, NVRTC 13.0 never finishes.
+#pragma unroll 1
+    for (u32 k = 0; k < layout.rank; ++k) {
+        const Axis axis = axes[k];
+#pragma unroll
+        for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+            const u32 outer = index[i] / u32(axis.size);
+            which[i] += i64(index[i] - outer * u32(axis.size)) * axis.scale;
+            index[i] = outer;
+        }
+    }
+#pragma unroll
+    for (u32 i = 0; i < UNITS_PER_THREAD; ++i) {
+        if (!work.source[i]) continue;
+        const u32 scale = ((const u32*)work.copy->lookup)[which[i]];
+        bool overflow = false;
+        Vector<u32, N> products;
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            const u32 value = values[in[i].item[j]], infinity = u32(F32::infinity) << 1;
+            products.item[j] = multiply(value, scale);
+            overflow |= products.item[j] << 1 == infinity && value << 1 < infinity &&
+                        scale << 1 < infinity;
+        }
+        typedef Cast<F32, To, N> Rounding;
+        at<typename Rounding::Out>(work.target[i]) = Rounding::apply(products, overflow);
+        if (overflow) *work.overflow = work.copy->use;
+    }
+}
+
+template <class To, int TYPE>
+__device__ inline void dequantise(const Work& work, bool by_four, Layout layout, const Axis* axes) {
+    if (!(CASTS >> (DEQUANTISE + TYPE) & 1)) return;
+    if (by_four) run_scaled<To, 4>(work, layout, axes);
+    else run_scaled<To, 1>(work, layout, axes);
+}
+
+// Operations 1, 2, 4, 8 and 16 move units of that many bytes. The others are CAST plus a
+// conversion, plus BY_FOUR if the unit is four items. A conversion is 4 * from + to, with the types
+// numbered as above, or DEQUANTISE + to. If one makes a finite value infinite, its copy's use is
+// written to `overflow`.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
 SCATTER(const Copy* table, u64 count, i64* overflow) {
     __shared__ u64 tile[TILE * (TILE + 1)];
@@ -263,32 +333,37 @@ SCATTER(const Copy* table, u64 count, i64* overflow) {
     const Copy copy = table[low];
     const Layout* record = (const Layout*)((const u8*)table + copy.layout);
     const Layout layout = *record;
+    const Axis* axes = (const Axis*)(record + 1);
 
     Work work;
     work.overflow = overflow;
     work.copy = table + low;
     work.tile = layout.tiled ? tile : nullptr;
-    if (layout.tiled) place_tiled(work, copy, layout, (const Axis*)(record + 1));
-    else place_linear(work, copy, layout, (const Axis*)(record + 1));
+    if (layout.tiled) place_tiled(work, copy, layout, axes);
+    else place_linear(work, copy, layout, axes);
 
-    const bool by_four = layout.operation >= 48;
-    switch (by_four ? layout.operation - 16 : layout.operation) {
+    const bool by_four = layout.operation >= CAST + BY_FOUR;
+    switch (by_four ? layout.operation - BY_FOUR : layout.operation) {
         case 1: return run<Move<u8>>(work);
         case 2: return run<Move<u16>>(work);
         case 4: return run<Move<u32>>(work);
         case 8: return run<Move<u64>>(work);
         case 16: return run<Move<Vector<u32, 4>>>(work);
-        case 32 + 4 * f16 + bf16: return cast<F16, BF16, 4 * f16 + bf16>(work, by_four);
-        case 32 + 4 * f16 + f32: return cast<F16, F32, 4 * f16 + f32>(work, by_four);
-        case 32 + 4 * f16 + f64: return cast<F16, F64, 4 * f16 + f64>(work, by_four);
-        case 32 + 4 * bf16 + f16: return cast<BF16, F16, 4 * bf16 + f16>(work, by_four);
-        case 32 + 4 * bf16 + f32: return cast<BF16, F32, 4 * bf16 + f32>(work, by_four);
-        case 32 + 4 * bf16 + f64: return cast<BF16, F64, 4 * bf16 + f64>(work, by_four);
-        case 32 + 4 * f32 + f16: return cast<F32, F16, 4 * f32 + f16>(work, by_four);
-        case 32 + 4 * f32 + bf16: return cast<F32, BF16, 4 * f32 + bf16>(work, by_four);
-        case 32 + 4 * f32 + f64: return cast<F32, F64, 4 * f32 + f64>(work, by_four);
-        case 32 + 4 * f64 + f16: return cast<F64, F16, 4 * f64 + f16>(work, by_four);
-        case 32 + 4 * f64 + bf16: return cast<F64, BF16, 4 * f64 + bf16>(work, by_four);
-        case 32 + 4 * f64 + f32: return cast<F64, F32, 4 * f64 + f32>(work, by_four);
+        case CAST + 4 * f16 + bf16: return cast<F16, BF16, 4 * f16 + bf16>(work, by_four);
+        case CAST + 4 * f16 + f32: return cast<F16, F32, 4 * f16 + f32>(work, by_four);
+        case CAST + 4 * f16 + f64: return cast<F16, F64, 4 * f16 + f64>(work, by_four);
+        case CAST + 4 * bf16 + f16: return cast<BF16, F16, 4 * bf16 + f16>(work, by_four);
+        case CAST + 4 * bf16 + f32: return cast<BF16, F32, 4 * bf16 + f32>(work, by_four);
+        case CAST + 4 * bf16 + f64: return cast<BF16, F64, 4 * bf16 + f64>(work, by_four);
+        case CAST + 4 * f32 + f16: return cast<F32, F16, 4 * f32 + f16>(work, by_four);
+        case CAST + 4 * f32 + bf16: return cast<F32, BF16, 4 * f32 + bf16>(work, by_four);
+        case CAST + 4 * f32 + f64: return cast<F32, F64, 4 * f32 + f64>(work, by_four);
+        case CAST + 4 * f64 + f16: return cast<F64, F16, 4 * f64 + f16>(work, by_four);
+        case CAST + 4 * f64 + bf16: return cast<F64, BF16, 4 * f64 + bf16>(work, by_four);
+        case CAST + 4 * f64 + f32: return cast<F64, F32, 4 * f64 + f32>(work, by_four);
+        case CAST + DEQUANTISE + f16: return dequantise<F16, f16>(work, by_four, layout, axes);
+        case CAST + DEQUANTISE + bf16: return dequantise<BF16, bf16>(work, by_four, layout, axes);
+        case CAST + DEQUANTISE + f32: return dequantise<F32, f32>(work, by_four, layout, axes);
+        case CAST + DEQUANTISE + f64: return dequantise<F64, f64>(work, by_four, layout, axes);
     }
 }

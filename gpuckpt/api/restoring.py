@@ -15,7 +15,7 @@ from ..core.columns import Column, column
 from ..core.errors import CheckpointError, MismatchError, listed, printable, releases_on_error
 from ..core.nesting import empty_branches, flatten
 from ..devices.base import Allocator, Device
-from ..engine import NEW, Draft, Progress, Run, Targets
+from ..engine import NEW, Progress, Run, Targets
 from ..engine.arrays import describe
 from ..engine.filling import fill
 from ..engine.sharing import SharedChecksums, Team
@@ -114,7 +114,7 @@ def write(
     with team.together() as needs:
         targets = Targets(windows.layouts, windows.kind, windows.addresses, allocators)
         requests = requests_of(assignment.feeds, assignment.ways, windows)
-        draft = Draft(assignment.selection, requests, targets, verify)
+        draft = engine.draft(assignment.selection, requests, targets, verify)
         if team.gather:
             report.bytes = _bytes_of(assignment.catalog, requests)
             shared = SharedChecksums(draft)

@@ -118,6 +118,12 @@ def may_overflow(source: NumpyDType, target: NumpyDType) -> bool:
     return FLOATS.index(target.name) < FLOATS.index(source.name)
 
 
+@cache
+def byte_values(dtype: NumpyDType) -> HostArray:
+    """Return the float32 that each byte stands for, in a type of one byte."""
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+
+
 def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
     """Return `value` as one item of `dtype`, or None if that would do more than round it."""
     with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():

@@ -12,16 +12,16 @@ from .patterns import Pattern
 
 Spec: TypeAlias = tuple[Shape, NumpyDType]
 # A pattern, the addresses of its source and its target, the block of memory that the target lies
-# in, and the tensor's row. There is one for each slice, so it is a bare tuple.
+# in, and the plan's number for the use that it serves. It is a bare tuple: slices are many.
 Move: TypeAlias = tuple[Pattern, int, int, int, int]
 
 
 class CastOverflowError(Exception):
-    """A finite value of the tensor in this row has become infinite."""
+    """A move of this use has made a finite value infinite."""
 
-    def __init__(self, tensor: int) -> None:
-        super().__init__(tensor)
-        self.tensor = tensor
+    def __init__(self, use: int) -> None:
+        super().__init__(use)
+        self.use = use
 
 
 class Allocator(ABC):
@@ -49,6 +49,8 @@ class Work(NamedTuple):
 
     patterns: Mapping[Pattern, int]  # how many moves have each
     rows: HostArray  # for remapped axes
+    scales: HostArray  # float32
+    first_scales: Column  # for each use
     devices: int  # that each worker serves
     lanes: int
     slot_bytes: int

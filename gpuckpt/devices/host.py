@@ -14,7 +14,7 @@ from ..core.columns import Column
 from ..core.dtypes import Array, HostArray
 from ..core.limits import CORES, Limits
 from .base import CastOverflowError, Device, Lane, Move, Session, Spec, Work
-from .host_copy import assign
+from .host_copy import assign, dequantise
 from .patterns import Pattern
 
 _HUGE_PAGE = 2 << 20
@@ -50,7 +50,7 @@ class _HostLane(Lane, Session):
     """It has no state, so all workers share one."""
 
     def __init__(self, work: Work) -> None:
-        self._rows, self._checked = work.rows, not work.allow_overflow
+        self._work, self._checked = work, not work.allow_overflow
 
     def lane(self, number: int) -> Lane:
         return self
@@ -64,6 +64,7 @@ class _HostLane(Lane, Session):
                 pattern.span >= _SMALL
                 or pattern.source_type is pattern.target_type
                 or pattern.remap
+                or pattern.first_scale is not None
             ):
                 self._move(move)
                 continue
@@ -76,24 +77,28 @@ class _HostLane(Lane, Session):
         self._cast_together(small)
 
     def _move(self, move: Move) -> None:
-        pattern, source_address, target_address, _, tensor = move
+        pattern, source_address, target_address, _, use = move
         shape = pattern.shape
         source = memory.view(source_address, shape, pattern.source_type, pattern.source_strides)
         try:
             if pattern.remap:
                 self._remap(pattern, source, target_address)
-            else:
-                target = memory.view(
-                    target_address, shape, pattern.target_type, pattern.target_strides
-                )
+                return
+            target = memory.view(target_address, shape, pattern.target_type, pattern.target_strides)
+            if pattern.first_scale is None:
                 assign(target, source, self._checked)
+                return
+            first = self._work.first_scales.item(use) + pattern.first_scale
+            strides = _scaled(pattern.scale_strides, 4, 1)
+            scales = np.ndarray(shape, np.float32, self._work.scales, 4 * first, strides)
+            dequantise(target, source, scales, self._checked)
         except FloatingPointError:
-            raise CastOverflowError(tensor) from None
+            raise CastOverflowError(use) from None
 
     def _remap(self, pattern: Pattern, source: HostArray, address: int) -> None:
         assert pattern.remap
         axis, first = pattern.remap
-        rows = self._rows[first : first + pattern.shape[axis]]
+        rows = self._work.rows[first : first + pattern.shape[axis]]
         (kept,) = np.nonzero(rows >= 0)
         if not kept.size:
             return

@@ -1,9 +1,12 @@
 """`target[...] = source` for host arrays, made fast in the cases where numpy is slow."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from ..core import geometry
-from ..core.dtypes import HostArray, from_numpy, may_overflow
+from ..core.dtypes import HostArray, NumpyDType, byte_values, from_numpy, may_overflow
 
 _BLOCK = 1 << 18  # bytes that are worked on at a time, so that temporaries stay in the cache
 _BAND = 128  # source rows to transpose at a time
@@ -28,6 +31,26 @@ def assign(target: HostArray, source: HostArray, checked: bool) -> None:
     for box in geometry.blocks(geometry.whole(source.shape), source.itemsize, limit):
         index = geometry.as_slices(box)
         (_transpose if transposed else _convert)(target[index], source[index], checked)
+
+
+def dequantise(target: HostArray, source: HostArray, scales: HostArray, checked: bool) -> None:
+    """Multiply one-byte values by scales of the same shape, in float32, and round once."""
+    for box in geometry.blocks(geometry.whole(source.shape), 4, _BLOCK):
+        index: Any = (*geometry.as_slices(box), ...)
+        stored = source[index]
+        if stored.ndim and stored.shape[-1] % 2 == 0 and stored.strides[-1] == 1:
+            values = _pair_values(stored.dtype).take(stored.view(np.uint16), mode="clip").view("f4")
+        else:
+            values = np.asarray(byte_values(stored.dtype).take(stored.view(np.uint8), mode="clip"))
+        with np.errstate(all="ignore", over="raise" if checked else "ignore"):
+            values *= scales[index]
+        assign(target[index], values, checked)
+
+
+@cache
+def _pair_values(dtype: NumpyDType) -> HostArray:
+    """Looking up two values at a time is twice as fast, and far faster than ml_dtypes' cast."""
+    return byte_values(dtype)[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
 
 def _transpose(target: HostArray, source: HostArray, checked: bool) -> None:

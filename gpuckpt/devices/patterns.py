@@ -20,6 +20,7 @@ class Axis(NamedTuple):
     # For a remapped axis: index i goes to the target's index rows[first_row + i], or nowhere if
     # that is negative, where `rows` is the plan's.
     first_row: int | None = None
+    scale: int = 0  # the stride among the scales, if the copy dequantises
 
 
 class Pattern(NamedTuple):
@@ -33,11 +34,17 @@ class Pattern(NamedTuple):
     remap: tuple[int, int] | None  # the remapped axis, and its first row
     span: int  # the source's bytes, from the first element to the end of the last
     flat: bool  # whether it is a plain copy of `span` bytes
+    first_scale: int | None  # among the tensor's scales, if the copy dequantises
+    scale_strides: Shape
     # If the target is one of a slab: the bytes up to the next, which may be overwritten.
     slack: int | None = None
 
     def axes(self) -> list[Axis]:
-        axes = list(map(Axis, self.shape, self.source_strides, self.target_strides))
+        strides = self.source_strides, self.target_strides, self.scale_strides
+        axes = [
+            Axis(n, source, target, None, scale)
+            for n, source, target, scale in zip(self.shape, *strides)
+        ]
         if self.remap:
             index, first_row = self.remap
             axes[index] = axes[index]._replace(first_row=first_row)
@@ -53,28 +60,36 @@ class Part(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def pattern_of(axes: tuple[Axis, ...], source_type: NumpyDType, target_type: NumpyDType) -> Pattern:
+def pattern_of(
+    axes: tuple[Axis, ...],
+    source_type: NumpyDType,
+    target_type: NumpyDType,
+    first_scale: int | None = None,
+) -> Pattern:
     """Return the simplest pattern: without axes of one index, and with dense neighbours joined."""
     kept: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: -axis.source):
         if axis.size == 1 and axis.first_row is None:
             continue
-        if kept and _continues(kept[-1], axis):
-            axis = Axis(kept.pop().size * axis.size, axis.source, axis.target)
+        if kept and continues(kept[-1], axis):
+            axis = axis._replace(size=kept.pop().size * axis.size)
         kept.append(axis)
-    shape, sources, targets, rows = zip(*kept) if kept else ((), (), (), ())
+    shape, sources, targets, rows, scales = zip(*kept) if kept else ((),) * 5
     remap = next(((index, row) for index, row in enumerate(rows) if row is not None), None)
     item = source_type.itemsize
     is_dense = not remap and sources == targets and sources in ((), (item,))
     flat = is_dense and source_type == target_type and not source_type.hasobject
     span = geometry.span(shape, sources, item)
-    return Pattern(shape, sources, targets, source_type, target_type, remap, span, flat)
+    return Pattern(
+        shape, sources, targets, source_type, target_type, remap, span, flat, first_scale, scales
+    )
 
 
-def _continues(outer: Axis, inner: Axis) -> bool:
+def continues(outer: Axis, inner: Axis) -> bool:
     return (
         outer.source == inner.size * inner.source
         and outer.target == inner.size * inner.target
+        and outer.scale == inner.size * inner.scale
         and outer.first_row is None
         and inner.first_row is None
     )
@@ -134,10 +149,11 @@ def _along(part: Part, index: int, first: int, count: int) -> Part:
     pattern, axes = part.pattern, part.pattern.axes()
     axis = axes[index]
     if axis.first_row is None:
-        axes[index] = Axis(count, axis.source, axis.target)
+        axes[index] = axis._replace(size=count)
         target = part.target + first * axis.target
     else:
-        axes[index] = Axis(count, axis.source, axis.target, axis.first_row + first)
+        axes[index] = axis._replace(size=count, first_row=axis.first_row + first)
         target = part.target
-    narrowed = pattern_of(tuple(axes), pattern.source_type, pattern.target_type)
+    scale = None if pattern.first_scale is None else pattern.first_scale + first * axis.scale
+    narrowed = pattern_of(tuple(axes), pattern.source_type, pattern.target_type, scale)
     return Part(part.source + first * axis.source, target, narrowed)

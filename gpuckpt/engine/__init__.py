@@ -4,14 +4,19 @@ select --> Draft --> make_plan --> Run
 pieces     moves     jobs          threads
 """
 
+import numpy as np
+
+from ..catalog import Catalog
 from ..core import geometry
-from ..core.columns import Column, column, filled
+from ..core.columns import Column, column, distinct, filled
 from ..core.errors import CheckpointError
+from ..devices import HOST
 from .lone import read_alone
 from .moves import Draft
 from .plan import Plan, make_plan
 from .requests import Remap, Requests, View
 from .run import Progress, Run
+from .scaling import Scales
 from .select import Selection, select
 from .targets import NEW, Layout, Targets
 
@@ -28,11 +33,36 @@ __all__ = [
     "Targets",
     "View",
     "check",
+    "draft",
     "execute",
     "make_plan",
     "read_alone",
     "select",
 ]
+
+
+def draft(
+    selection: Selection, requests: Requests, targets: Targets, verify: bool | Column
+) -> Draft:
+    """Work out the moves. Any scales are read first, as their tensors may come before them."""
+    if requests.scale is None or not (requests.scale >= 0).any():
+        return Draft(selection, requests, targets, verify)
+    scales = _read_scales(selection.catalog, requests.scale, verify is not False)
+    return Draft(selection, requests, targets, verify, scales)
+
+
+def _read_scales(catalog: Catalog, scale: Column, verify: bool) -> Scales:
+    rows = np.unique(scale[scale >= 0])
+    selection = select(catalog, rows).sound()
+    groups, kind = distinct(catalog.tensors.kind[rows])
+    kinds = [catalog.tensors.kinds[number] for (number,) in groups]
+    layouts = [Layout.dense(HOST, each.shape, each.dtype.numpy) for each in kinds]
+    targets = Targets(layouts, kind)
+    requests = Requests(rows, np.arange(len(rows)), kind, list(map(View.filling, layouts)))
+    execute(selection, requests, targets, verify)
+    values = np.concatenate(targets.results(), axis=None, dtype=np.float32, casting="unsafe")
+    sizes = column(geometry.volume(geometry.whole(each.shape)) for each in kinds)[kind]
+    return Scales(values, (sizes.cumsum() - sizes)[rows.searchsorted(scale)])
 
 
 def execute(
@@ -44,7 +74,7 @@ def execute(
     allow_overflow: bool = False,
 ) -> Plan:
     """Serve requests for what is selected, and return the plan that did."""
-    plan = make_plan(Draft(selection, requests, targets, verify))
+    plan = make_plan(draft(selection, requests, targets, verify))
     Run(plan, targets, allow_overflow).finish(progress)
     return plan
 

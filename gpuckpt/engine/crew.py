@@ -47,6 +47,8 @@ class Crew:
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
+        if kind is GeneratorExit:  # the caller wants no more, so what lay ahead does not matter
+            self.error = None
         if self.error:
             try:
                 raise self.error

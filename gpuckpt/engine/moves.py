@@ -17,6 +17,7 @@ from ..devices import HOST, patterns
 from ..devices.base import Device
 from ..devices.patterns import Axis, Part, Pattern
 from .requests import Remap, Requests, View
+from .scaling import Scales, in_blocks
 from .select import Selection, code_of
 from .targets import Layout, Targets
 
@@ -32,6 +33,7 @@ class Uses(Table):
     extent: Column  # in `Draft.extents`
     tensor: Column
     target: Column
+    first_scale: Column
 
 
 @dataclass(eq=False, repr=False)
@@ -44,7 +46,6 @@ class Moves(Table):
     device: Column
     block: Column
     offset: Column  # within the block
-    tensor: Column
 
 
 class Draft:
@@ -60,7 +61,9 @@ class Draft:
         requests: Requests,
         targets: Targets | None,
         verify: bool | Column,
+        scales: Scales | None = None,
     ) -> None:
+        self.scales = scales or Scales.none(len(requests.tensor))
         self.selection, self.only_checks = selection, targets is None
         self.devices: list[Device] = [HOST]
         if targets and targets.layouts:
@@ -103,7 +106,13 @@ class Draft:
         request, cut = spread(group, counts)
         tensor = requests.tensor[request]
         piece = self.selection.codes.searchsorted(code_of(tensor, column(indices)[cut]))
-        self.uses = Uses(piece, self.selection.extent[piece], tensor, requests.target[request])
+        self.uses = Uses(
+            piece,
+            self.selection.extent[piece],
+            tensor,
+            requests.target[request],
+            self.scales.start[request],
+        )
         return cut
 
     def _size_chunks(self) -> None:
@@ -135,14 +144,14 @@ class Draft:
         counts = []
         for cut_number, kind_number, is_new, form_number, shift, how in groups:
             layout = targets.layouts[kind_number]
-            whole = self._whole(
-                *self._cuts[cut_number], self.selection.pieces.forms[form_number], layout
-            )
-            fills = whole.pattern.flat and whole.pattern.span == layout.nbytes
-            if fills and is_new and targets.is_packed(layout):
-                slack = -layout.nbytes % layout.device.limits.alignment
-                whole = whole._replace(pattern=whole.pattern._replace(slack=slack))
-            parts, device = self._parts(whole, shift, how), self.devices.index(layout.device)
+            stored = self.selection.pieces.forms[form_number]
+            parts, device = [], self.devices.index(layout.device)
+            for whole in self._wholes(*self._cuts[cut_number], stored, layout):
+                fills = whole.pattern.flat and whole.pattern.span == layout.nbytes
+                if fills and is_new and targets.is_packed(layout):
+                    slack = -layout.nbytes % layout.device.limits.alignment
+                    whole = whole._replace(pattern=whole.pattern._replace(slack=slack))
+                parts += self._parts(whole, shift, how)
             counts.append(len(parts))
             for each in parts:
                 number = self.patterns.setdefault(each.pattern, len(self.patterns))
@@ -153,10 +162,10 @@ class Draft:
         source = source + (offset * (mode != _DECODED))[use]
         target = uses.target[use]
         block, within = targets.block[target], targets.offset[target] + within
-        return Moves(use, source, pattern_numbers, devices, block, within, uses.tensor[use])
+        return Moves(use, source, pattern_numbers, devices, block, within)
 
-    def _whole(self, kind: Kind, box: Box, view: View, form: Form, layout: Layout) -> Part:
-        """Return the one copy that a view takes from the slice at `box`."""
+    def _wholes(self, kind: Kind, box: Box, view: View, form: Form, layout: Layout) -> list[Part]:
+        """Return the copy that a view takes from the slice at `box`, or the few if it scales."""
         stored = kind.dtype.numpy
         strides = form.strides or geometry.row_major(geometry.shape_of(box), stored.itemsize)
         source, target, axes = 0, view.offset, []
@@ -168,7 +177,15 @@ class Draft:
             else:
                 target += (start - low) * view.strides[index]
             axes.append(Axis(stop - start, strides[index], view.strides[index], first_row))
-        return Part(source, target, patterns.pattern_of(tuple(axes), stored, layout.dtype))
+        if view.block is None:
+            return [Part(source, target, patterns.pattern_of(tuple(axes), stored, layout.dtype))]
+        parts = []
+        for run in in_blocks(
+            axes, geometry.intersect(box, view.region) or (), kind.shape, view.block
+        ):
+            pattern = patterns.pattern_of(run.axes, stored, layout.dtype, run.scale)
+            parts.append(Part(source + run.source, target + run.target, pattern))
+        return parts
 
     def _parts(self, whole: Part, phase: int, mode: int) -> list[Part]:
         if mode == _DECODED:  # it is cut as its values arrive

@@ -26,6 +26,9 @@ class View(NamedTuple):
     offset: int  # in bytes, from the target's first element to the region's
     strides: Shape  # the target's, for each axis of the region
     remap: Remap | None = None
+    # To dequantise: the size of a block along each axis of the tensor. Blocks at the ends may be
+    # partial, and the request's scale tensor has a value for each, in row-major order.
+    block: Shape | None = None
 
     @classmethod
     def filling(cls, layout: Layout) -> "View":
@@ -40,3 +43,4 @@ class Requests(NamedTuple):
     target: Column
     view: Column
     views: Sequence[View]
+    scale: Column | None = None  # the row of each one's scale tensor, or -1

@@ -158,6 +158,8 @@ class Run:
             work = Work(
                 patterns,
                 plan.rows,
+                plan.draft.scales.values,
+                plan.draft.uses.first_scale,
                 len(plan.draft.devices),
                 self._lanes,
                 plan.slot_bytes,
@@ -204,7 +206,7 @@ class Run:
                             self._state.notify_all()
                 worker.settle()
         except CastOverflowError as overflow:
-            raise self._overflow_error(overflow.tensor) from None
+            raise self._overflow_error(overflow.use) from None
 
     def _do(self, job: Job, worker: Worker) -> None:
         with self._state:
@@ -244,14 +246,12 @@ class Run:
                     break
             return range(first, self._given)
 
-    def _overflow_error(self, tensor: int) -> CheckpointError:
+    def _overflow_error(self, use: int) -> CheckpointError:
         catalog, uses = self._plan.draft.selection.catalog, self._plan.draft.uses
-        kinds = self._targets.kind[uses.target[uses.tensor == tensor]].tolist()
-        dtypes = [self._targets.layouts[kind].dtype for kind in kinds]
-        narrowest = min(dtypes, key=lambda dtype: (dtype.itemsize, dtype.name != "float16"))
+        dtype = self._targets.layouts[self._targets.kind[uses.target[use]]].dtype
         return MismatchError(
-            f"a finite value is too large for {narrowest.name}; choose a wider dtype, or give "
+            f"a finite value is too large for {dtype.name}; choose a wider dtype, or give "
             "allow_overflow=True or --allow-overflow to make such values infinite",
             catalog.path,
-            catalog.listing[tensor],
+            catalog.listing[uses.tensor[use]],
         )

@@ -125,10 +125,10 @@ class Worker:
 
     def _listed(self, moves: Moves, rows: slice, source: int) -> list[Move]:
         patterns, address = self._plan.patterns, self._addresses.item
-        columns = moves.pattern, moves.source, moves.block, moves.offset, moves.tensor
+        columns = moves.pattern, moves.source, moves.block, moves.offset, moves.use
         return [
-            (patterns[pattern], source + start, address(block) + offset, block, tensor)
-            for pattern, start, block, offset, tensor in zip(
+            (patterns[pattern], source + start, address(block) + offset, block, use)
+            for pattern, start, block, offset, use in zip(
                 *[each[rows].tolist() for each in columns]
             )
         ]
@@ -174,7 +174,7 @@ class Worker:
         """Make the moves out of a piece's decoded values, which begin at its byte `start`."""
         values = np.ascontiguousarray(values)
         in_slot = None
-        for device, (pattern, source, target, block, tensor) in moves:
+        for device, (pattern, source, target, block, use) in moves:
             parts = list(
                 patterns.within(Part(source, target, pattern), start, start + values.nbytes)
             )
@@ -185,7 +185,7 @@ class Worker:
             else:
                 in_slot = in_slot or self._gather(values)
                 shift = in_slot - start
-            own = [(p.pattern, p.source + shift, p.target, block, tensor) for p in parts]
+            own = [(p.pattern, p.source + shift, p.target, block, use) for p in parts]
             if self._devices[device] is HOST:
                 self._lanes[device].deliver(own, 0, 0)
             else:

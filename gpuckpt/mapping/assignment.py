@@ -5,7 +5,7 @@ A destination that one source fills exactly needs no thought of its own, and nea
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Assignment:
         self.selection, self.ways = routing.selection, routing.ways
         self._problems = [*(self.catalog.damage if whole else ()), *routing.problems]
         self._lapses = routing.lapses  # errors only under `strict`
+        self._unfilled: dict[int, CheckpointError] = {}  # the errors that say so, by destination
         self._ties: dict[int, list[int]] = {}
         for index in (
             (destinations.first != np.arange(len(destinations.names))).nonzero()[0].tolist()
@@ -58,6 +59,8 @@ class Assignment:
         self.feeds = self._settled(routing.feeds, failed, matches)
         self._record()
         self._lapses += routing.leftovers()
+        if routing.explained:
+            self._fold(routing.explained, strict)
         self._check_row_order(routing.feeds, in_stored_order)
         if problems := self._problems + (self._lapses + matches.idle() if strict else []):
             raise CheckpointError.of(problems, self.catalog.path)
@@ -152,14 +155,27 @@ class Assignment:
             self._problem(coverage.uncomputed(name))
         elif has_elements and target.blank:
             self._problem(coverage.valueless(name, target.shape, places, is_meant))
+            self._unfilled[index] = self._problems[-1]
         elif ways and not is_meant:
             self._lapses.append(MismatchError(coverage.partly_filled(name, target.shape, places)))
         elif not is_meant and not target.optional:
             self._lapses.append(MismatchError(f"nothing fills '{name}'"))
+            self._unfilled[index] = self._lapses[-1]
         if not ways and (fills or not target.optional):
             self.report.missing += self.names_of(index)
         elif not ways and target.unsaved:
             self.report.unsaved += self.names_of(index)
+
+    def _fold(self, explained: Collection[str], strict: bool) -> None:
+        """Drop the errors about destinations that one line about a prefix accounts for."""
+        covered = {
+            error
+            for index, error in self._unfilled.items()
+            if any(name in explained for name in self.names_of(index))
+        }
+        self._lapses = [error for error in self._lapses if error not in covered]
+        if strict:  # else that line is not raised
+            self._problems = [error for error in self._problems if error not in covered]
 
     def _set_fill(self, index: int, fills: list[complex]) -> None:
         name, dtype = self.destinations.names[index], self.destinations.target(index).dtype

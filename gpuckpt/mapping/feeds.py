@@ -56,6 +56,7 @@ class Way(NamedTuple):
     kind: Kind
     route: Route
     target: Target
+    block: Shape | None = None  # if it is dequantised
 
 
 @dataclass(eq=False, repr=False)
@@ -65,6 +66,7 @@ class Feeds(Table):
     source: Column
     destination: Column
     way: Column
+    scale: Column
     position: Column  # of its first piece, in file order
 
 
@@ -78,10 +80,10 @@ def requests_of(feeds: Feeds, ways: Sequence[Way], windows: Windows) -> Requests
     counts = []
     for way, kind in groups:
         own = list(ways[way].route.views(windows.boxes[kind], windows.layouts[kind].strides))
-        views += own
+        views += (view._replace(block=ways[way].block) for view in own)
         counts.append(len(own))
     pair, view = spread(group, counts)
-    return Requests(feeds.source[feed[pair]], window[pair], view, views)
+    return Requests(feeds.source[feed[pair]], window[pair], view, views, feeds.scale[feed[pair]])
 
 
 def in_file_order(feeds: Feeds, windows: Windows) -> Column:

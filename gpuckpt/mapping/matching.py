@@ -4,16 +4,19 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..catalog import Catalog
-from ..core.columns import column
-from ..core.errors import CheckpointError
+from ..core.columns import Column, column, filled, numbered
+from ..core.errors import CheckpointError, MismatchError
 from .name_index import NameIndex
 from .rules import Rule
+from .templates import Template, has_groups, spare_axis
 
 SAME_NAME = Rule(".*")  # for the names that no rule matches
+NO_SCALE = -1
 _FEW_RULES = 8  # with more, sorting the names costs less than trying each rule on all
 _HINTED = 20  # rules that get a hint, which takes a pass over the names
 
@@ -35,7 +38,7 @@ class _Search:
 class Matches:
     """A row for each stored tensor and rule that applies to it, in the order of both.
 
-    `source` holds rows of the catalog, `rule` indices in `rules`, and `target` names.
+    `source` and `scale` hold rows of the catalog, `rule` indices in `rules`, and `target` names.
     """
 
     def __init__(
@@ -50,9 +53,10 @@ class Matches:
         is_free, is_open = bytearray(b"\1") * len(names), bytearray(b"\1") * len(names)
         for row in self.skipped:
             is_free[row] = is_open[row] = False
-        sources: list[int] = []
-        numbers: list[int] = []
-        targets: list[str] = []
+        self.target: list[str] = []
+        self._sources: list[int] = []
+        self._numbers: list[int] = []
+        self._scales: dict[int, str] = {}  # by match
         search = _Search(names, len(rules))
         for rule in (rule for rule in rules if rule.source is not None):
             # A name that region rules have cut stays open to more of them, and to one that drops.
@@ -67,22 +71,91 @@ class Matches:
                 is_free[row], is_open[row] = False, rule.region is not None
             if rows:
                 self._idle.pop(rule, None)
-                sources += rows
-                numbers += [len(self.rules)] * len(rows)
-                self.rules.append(rule)
-                targets += (
-                    _expanded(rule.pattern, rule.target, found)
-                    if rule.target is not None
-                    else [names[row] for row in rows]
-                )
+                self._add(rule, rows, found)
         rest = np.frombuffer(is_free, bool).nonzero()[0]
-        self.source = np.concatenate([column(sources), rest])
-        self.rule = np.concatenate([column(numbers), np.zeros_like(rest)])
-        self.target = targets + list(itertools.compress(names, is_free))
-        if sources:
+        self.source = np.concatenate([column(self._sources), rest])
+        self.rule = np.concatenate([column(self._numbers), filled(len(rest))])
+        self.target += itertools.compress(names, is_free)
+        self.scale = filled(len(self.source), NO_SCALE)
+        if self._sources:
             order = self.source.argsort(kind="stable")
-            self.source, self.rule = self.source[order], self.rule[order]
+            if self._scales:  # a scale that is used goes nowhere itself
+                order = order[~np.isin(self.source[order], self._find_scales())]
+            self.source, self.rule, self.scale = (
+                self.source[order],
+                self.rule[order],
+                self.scale[order],
+            )
             self.target = [self.target[at] for at in order.tolist()]
+
+    def _add(self, rule: Rule, rows: list[int], found: list[re.Match[str]]) -> None:
+        texts = rule.target, rule.scale, rule.region, rule.into
+        uses_groups = any(isinstance(text, str) and "\\" in text for text in texts)
+        groups: list[Any] = [(match[0], *match.groups("")) for match in found if uses_groups]
+        if (axis := spare_axis(rule.pattern, rule.region)) is not None:
+            counts = [self._size_along(row, axis, rule) for row in rows]
+            groups = [(*own, index) for own, count in zip(groups, counts) for index in range(count)]
+            rows = [row for row, count in zip(rows, counts) for _ in range(count)]
+
+        def expanded(text: Any) -> list[Any]:
+            if isinstance(text, str) and "\\" in text:
+                return Template(rule.pattern, text, axis is not None).expanded(groups)
+            return [text] * len(rows)
+
+        if rule.scale is not None:
+            self._scales |= enumerate(expanded(rule.scale), len(self._sources))
+        self._sources += rows
+        listing = self.catalog.listing
+        self.target += (
+            [listing[row] for row in rows] if rule.target is None else expanded(rule.target)
+        )
+        if not has_groups(rule.region) and not has_groups(rule.into):
+            self._numbers += [len(self.rules)] * len(rows)
+            self.rules.append(rule)
+            return
+        # Each expert has a place of its own, and shares it with those of the other layers.
+        keys = [key for key in ("region", "into") if has_groups(getattr(rule, key))]
+        places, place = numbered(zip(*(expanded(getattr(rule, key)) for key in keys)))
+        self._numbers += (place + len(self.rules)).tolist()
+        for number, own in enumerate(places):
+            try:
+                self.rules.append(rule.placed(dict(zip(keys, own))))
+            except ValueError as error:
+                name = listing[rows[int((place == number).argmax())]]
+                raise MismatchError(f"for {rule}, {error}", self.catalog.path, name) from None
+
+    def _size_along(self, row: int, axis: int, rule: Rule) -> int:
+        shape = self.catalog.kind_at(row).shape
+        if not -len(shape) <= axis < len(shape):
+            cause = f"{rule} has a region with too many axes for shape {list(shape)}"
+            raise MismatchError(cause, self.catalog.path, self.catalog.listing[row])
+        return shape[axis]
+
+    def _find_scales(self) -> Column:
+        """Fill `scale`, and return the rows of the scales.
+
+        One rule may serve all of a model's weights, so those that are not quantised need none.
+        """
+        catalog, tensors = self.catalog, self.catalog.tensors
+        matches = column(self._scales)
+        found = column(catalog.names.get(name, NO_SCALE) for name in self._scales.values())
+        is_narrow = [
+            kind.dtype.numpy.itemsize == 1 and kind.dtype.name != "bool" for kind in tensors.kinds
+        ]
+        sources = self.source[matches]
+        lacks = (found < 0) & np.array(is_narrow)[tensors.kind[sources]] & ~np.isin(sources, found)
+        problems = [
+            MismatchError(
+                f"its scale, '{self._scales[at]}', is absent", tensor=catalog.listing[row]
+            )
+            for at, row in zip(matches[lacks].tolist(), sources[lacks].tolist())
+            if row not in tensors.faults
+        ]
+        if problems:
+            raise CheckpointError.of(problems, catalog.path)
+        self.scale[matches] = found
+        scales: Column = found[found >= 0]
+        return scales
 
     @cached_property
     def _edges(self) -> list[int]:
@@ -138,20 +211,3 @@ class Matches:
         if partly := next(filter(pattern.search, names), None):
             return f"; it must match a whole name, and is only a part of '{partly}'"
         return self.catalog.suggest(rule.source)
-
-
-def _expanded(pattern: re.Pattern[str], template: str, matches: list[re.Match[str]]) -> list[str]:
-    """Give what `match.expand(template)` does for each match, which parses the template anew."""
-    if len(matches) < 16:
-        return [match.expand(template) for match in matches]
-    # Expanding it once, with a mark for each group, shows where the groups go. No name or rule
-    # holds a high surrogate.
-    marks = [chr(0xD800 + number) for number in range(pattern.groups + 1)]
-    labels = {number: f"?P<{name}>" for name, number in pattern.groupindex.items()}
-    groups = "".join(f"({labels.get(number, '')}.)" for number in range(1, len(marks)))
-    probe = re.fullmatch("." + groups, "".join(marks))
-    assert probe
-    form = probe.expand(template).replace("{", "{{").replace("}", "}}").replace(probe[0], "{0}")
-    for number, mark in enumerate(marks):
-        form = form.replace(mark, f"{{{number}}}")
-    return [form.format(match[0], *match.groups("")) for match in matches]

@@ -27,18 +27,26 @@ def outcomes_of(matches: Matches, cast: NumpyDType | None) -> dict[str, Outcome]
     kept = (~np.array([rule.drop for rule in matches.rules])[matches.rule]).nonzero()[0]
     source, targets = matches.source[kept], [matches.target[at] for at in kept.tolist()]
     groups, group = distinct(
-        described.kind[source], matches.rule[kept], is_cast(catalog, source, cast)
+        described.kind[source],
+        matches.rule[kept],
+        is_cast(catalog, source, cast),
+        matches.scale[kept] >= 0,
     )
     firsts = np.unique(group, return_index=True)[1].tolist()
     outcomes = []
-    for (_, rule, casts), first in zip(groups, firsts):
+    for (_, rule, casts, scales), first in zip(groups, firsts):
         kind = catalog.kind_at(source.item(first))
         try:
             shape = _shape_after(kind, matches.rules[rule])
         except ValueError as error:
             name = catalog.listing[source[first]]
             raise MismatchError(f"for '{targets[first]}', {error}", catalog.path, name) from None
-        outcomes.append(Outcome(shape, from_numpy(cast) if casts else kind.dtype))
+        dtype = (
+            from_numpy(np.dtype(np.float32) if cast is None else cast)
+            if casts or scales
+            else kind.dtype
+        )
+        outcomes.append(Outcome(shape, dtype))
     found = dict(zip(targets, map(outcomes.__getitem__, group.tolist())))
     if len(found) == len(targets) and all(rule.into is None for rule in matches.rules):
         return found

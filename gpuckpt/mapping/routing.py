@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from ..catalog.training_state import is_bookkeeping, mistaken_drop, of_optimizer
 from ..core import geometry
 from ..core.columns import Column, changes, column, distinct
 from ..core.errors import CheckpointError, MismatchError, listed, suggest
-from . import coverage, partitions, resuming
+from . import coverage, partitions, prefixes, resuming
 from .feeds import Destinations, Feeds, Way
 from .matching import Matches
 from .misfits import check_dtype
 from .report import Report
 from .route import make_route
+from .scales import block_of
 
 _HINTED = 20  # problems of a kind that get near names, which are slow to find
 
@@ -29,6 +31,7 @@ class Routing:
         self.problems: list[CheckpointError] = []
         self.lapses: list[CheckpointError] = []  # errors only under `strict`
         self.failed: set[int] = set()  # the destinations that the problems are about
+        self.explained: Collection[str] = ()  # the destinations that a prefix keeps unfilled
         self._dropped = list(matches.skipped)
         self._strays: list[tuple[str, str]] = []  # a source, and the target that it lacks
         self._left_behind: dict[str, str] = {}  # the same, for optimizer state
@@ -40,6 +43,8 @@ class Routing:
         if not is_sent.all():
             self._set_aside(is_sent)
         self._send(is_sent.nonzero()[0], destination)
+        if len(scales := np.unique(matches.scale[is_sent & (matches.scale >= 0)])):
+            self.problems += engine.select(self._catalog, scales).faults.values()
         if any(rule.region is not None for rule in matches.rules):
             self._account_for_rests()
 
@@ -68,16 +73,21 @@ class Routing:
         matches, described = self._matches, self._catalog.tensors
         source, destination = matches.source[sent], destination[sent]
         columns = described.kind[source], matches.rule[sent], self._destinations.kind[destination]
-        groups, group = distinct(*columns)
+        scale = matches.scale[sent]
+        groups, group = distinct(*columns, np.where(scale < 0, scale, described.kind[scale]))
         self.ways: list[Way] = []
         numbers, misfits = [], {}
         route = functools.cache(make_route)  # kinds that differ only in their slices share one
-        for number, (kind_number, rule_number, target_number) in enumerate(groups):
+        for number, (kind_number, rule_number, target_number, scale_number) in enumerate(groups):
             kind, rule = described.kinds[kind_number], matches.rules[rule_number]
             target = self._destinations.kinds[target_number]
             try:
                 own = route(kind.shape, rule, target.shape)
-                check_dtype(kind.dtype, target.dtype)
+                block = None
+                if scale_number < 0:
+                    check_dtype(kind.dtype, target.dtype)
+                else:
+                    block = block_of(kind, described.kinds[scale_number], rule.block, target.dtype)
                 if rule.partition_strategy == "mod":
                     own = own._replace(dealt=partitions.mod_cuts(kind))
             except CheckpointError as error:
@@ -85,7 +95,7 @@ class Routing:
                 numbers.append(-1)
             else:
                 numbers.append(len(self.ways))
-                self.ways.append(Way(kind, own, target))
+                self.ways.append(Way(kind, own, target, block))
         way = column(numbers)[group]
         fitting = (way >= 0).nonzero()[0]
         regions = [each.route.stored_region for each in self.ways]
@@ -96,7 +106,11 @@ class Routing:
         for at in sorted(faults):
             self._fail(source.item(at), destination.item(at), faults[at].copy())
         self.feeds = Feeds(
-            source[fitting], destination[fitting], way[fitting], self.selection.position
+            source[fitting],
+            destination[fitting],
+            way[fitting],
+            scale[fitting],
+            self.selection.position,
         )
         if self.selection.faults:
             self.feeds = self.feeds.take(
@@ -142,7 +156,15 @@ class Routing:
         report, listing, lapses = self._report, self._catalog.listing, list[CheckpointError]()
         report.unused += dict.fromkeys(name for name, _ in self._strays)
         free = report.missing or self._destinations.names
-        for number, (name, target) in enumerate(self._strays):
+        unnamed = [name for name, target in self._strays if name == target]
+        explained: Collection[str] = ()
+        if len(unnamed) > 1 and report.missing:
+            fed = [listing[row] for row in self.feeds.source.tolist()]
+            if prefix := prefixes.explain(unnamed, report.missing, fed):
+                lapses.append(MismatchError(prefix.message))
+                explained, self.explained = prefix.sources, prefix.targets
+        strays = [stray for stray in self._strays if stray[0] not in explained]
+        for number, (name, target) in enumerate(strays):
             cause = "no destination has its name" if name == target else f"there is no '{target}'"
             hint = suggest(target, free) if number < _HINTED else ""
             lapses.append(MismatchError(f"unused, as {cause}{hint}", tensor=name))

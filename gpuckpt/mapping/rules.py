@@ -1,11 +1,12 @@
 """Rules that say where each tensor of a checkpoint goes, as objects or in a TOML file."""
 
+import copy
 import dataclasses
 import numbers
 import operator
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from typing import Any, TypeAlias
 from ..core import regions
 from ..core.errors import CheckpointError, suggest
 from .filters import compile_pattern
+from .templates import Template, has_groups, spare_axis, with_groups_as
 from .vocabulary import Vocabulary
 
 # References to groups that `re` would copy as text: other languages' $1, ${1} and $<name>, sed's
@@ -26,10 +28,13 @@ class Rule:
 
     >>> Rule(r"(.*)/kernel", r"\\1.weight", permute=(1, 0))
 
-    The steps are `partition_strategy`, `region` of the source, `permute`, `reshape`, then one of
+    The steps are `partition_strategy` or `scale`, `region`, `permute`, `reshape`, then one of
     `into`, `resize` and `vocab`. Elements that `resize` or `vocab` leave uncovered keep their
     values, or take `fill`. If `source` is None, `target` is a pattern for destinations that are
     meant to have no source, in whole or in part.
+
+    `scale`, `region` and `into` may use groups too. In `region`, the group after the pattern's
+    last stands for each index of its axis in turn.
     """
 
     source: str | None
@@ -37,6 +42,8 @@ class Rule:
     _: KW_ONLY
     drop: bool = False
     partition_strategy: str | None = None  # "mod" or "div", as in TensorFlow's embedding_lookup
+    scale: str | None = None  # the name of the tensor that dequantises the source
+    block: Sequence[int] | None = None  # the elements that share a scale, along the last axes
     region: regions.Region = None
     permute: Sequence[int] | None = None
     reshape: Sequence[int] | bool | None = None  # True takes the destination's shape
@@ -58,33 +65,39 @@ class Rule:
             raise ValueError(
                 f"partition_strategy is 'mod' or 'div', not {self.partition_strategy!r}"
             )
+        if self.scale is not None and {"partition_strategy", "vocab"}.intersection(given):
+            raise ValueError("scale excludes partition_strategy and vocab")
+        if self.block is not None and (self.scale is None or min(self.block, default=0) < 1):
+            raise ValueError("block gives positive sizes, and needs a scale")
         self._check_names()
         for region in (self.region, self.into):
-            regions.parse(region)
+            regions.parse(with_groups_as(region, "1") if has_groups(region) else region)
         if self.vocab is not None:
             object.__setattr__(self, "vocab", Vocabulary.of(self.vocab))
 
     def _check_names(self) -> None:
         pattern = self.pattern
-        if self.source is None or self.target is None:
-            return
-        if foreign := _FOREIGN_GROUP.search(self.target):
-            raise ValueError(
-                f"in the target {self.target!r}, {foreign[0]!r} would be copied as it is; write a "
-                r"group as \1 or \g<name>, in a raw string, and a dollar sign as \044"
-            )
-        try:
-            pattern.sub(self.target, "")
-        except (re.error, IndexError) as error:
-            raise ValueError(f"{self} has a target that is not valid: {error}") from None
+        for key in ("target", "scale", "region", "into") if self.source is not None else ():
+            if not isinstance(text := getattr(self, key), str):
+                continue
+            if foreign := _FOREIGN_GROUP.search(text):
+                raise ValueError(
+                    f"in the {key} {text!r}, {foreign[0]!r} would be copied as it is; write a "
+                    r"group as \1 or \g<name>, in a raw string, and a dollar sign as \044"
+                )
+            try:
+                if "\\" in text:
+                    Template(pattern, text, spare_axis(pattern, self.region) is not None)
+            except (re.error, IndexError) as error:
+                raise ValueError(f"{self} has a {key} that is not valid: {error}") from None
 
     def _check_types(self) -> None:
         kinds: dict[str, Any] = {"source": str | None, "target": str | None, "drop": bool}
-        kinds |= {"resize": bool, "fill": numbers.Number | None}
+        kinds |= {"scale": str | None, "resize": bool, "fill": numbers.Number | None}
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
-        for name in ("permute", "reshape"):
+        for name in ("permute", "reshape", "block"):
             value = getattr(self, name)
             if value is None or (name == "reshape" and isinstance(value, bool)):
                 continue
@@ -92,6 +105,14 @@ class Rule:
                 object.__setattr__(self, name, tuple(map(operator.index, value)))
             except TypeError:
                 raise TypeError(f"{name} is a list of integers, not {value!r}") from None
+
+    def placed(self, places: Mapping[str, str]) -> "Rule":
+        """Return this rule with the groups in its `region` or `into` filled in."""
+        rule = copy.copy(self)
+        for key, place in places.items():
+            regions.parse(place)
+            object.__setattr__(rule, key, place)
+        return rule
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:

@@ -1,4 +1,4 @@
-"""Which tensors `dtype=` casts: the four floats, except for the scales of quantised weights.
+"""The scales of quantised weights: how they fit their tensors, and that `dtype=` spares them.
 
 A block's scale can be far smaller than float16's least value, and even bfloat16 would move every
 weight of the block the same way.
@@ -6,18 +6,45 @@ weight of the block the same way.
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..catalog import Catalog
+from ..catalog import Catalog, Kind
 from ..core.columns import Column
 from ..core.dtypes import NumpyDType, is_float
+from ..core.errors import MismatchError
+from ..core.geometry import Shape
+from ..engine.scaling import grid_of
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SCALE = re.compile(r"(?:^|[./_])scales?(?:_inv|_2)?$")
 _PACKED = re.compile(r"(?:^|[./])(?:qweight|weight_packed)$")
 _KNOWN: weakref.WeakKeyDictionary[Catalog, Column] = weakref.WeakKeyDictionary()
+
+
+def block_of(kind: Kind, scale: Kind, block: Sequence[int] | None, dtype: NumpyDType) -> Shape:
+    """Return the size of a block along each axis, or raise if the tensor cannot be dequantised."""
+    if not (kind.dtype.name.startswith("float8") or kind.dtype.name == "int8"):
+        raise MismatchError(f"it has a scale, but is {kind.dtype.name}, and not float8 or int8")
+    if not is_float(dtype):
+        raise MismatchError(f"a dequantised tensor is not cast to the destination's {dtype}")
+    if not (is_float(scale.dtype.numpy) or scale.dtype.name.startswith("float8")):
+        raise MismatchError(f"its scale is {scale.dtype.name}, and not a float")
+    shape, rank = kind.shape, len(kind.shape)
+    if block is None:
+        # Scales that are fewer in rank follow the first axes, as one for each row does.
+        counts = (*scale.shape, *(1,) * rank)[:rank]
+        sides = tuple(max(size, 1) if count == 1 else 1 for size, count in zip(shape, counts))
+    else:
+        sides = (*(1,) * rank, *block)[len(block) :]
+    grid = grid_of(shape, sides)
+    if [n for n in grid if n != 1] != [n for n in scale.shape if n != 1] or len(block or ()) > rank:
+        what = f"shape {list(shape)} does not fit its scale's {list(scale.shape)}"
+        if block is None:
+            raise MismatchError(f"{what}; give the block that it was quantised with")
+        raise MismatchError(f"{what}, as blocks of {list(block)} make {list(grid)}")
+    return sides
 
 
 def is_cast(catalog: Catalog, rows: Column, cast: NumpyDType | None) -> Column:

@@ -39,7 +39,7 @@ def round_trip(folder, limit, runtime=None):
     """Save from the device, then restore over a fill still queued on the caller's stream."""
     array = values("float32", (6000, 4))
     gpuckpt.save(folder / "m", {"w": to_device(array, "cuda")}, partitions={"w": (300, 2)})
-    for table_room in (1 << 16, 200):  # with the second, a slot needs several launches
+    for table_room in (1 << 16, 250):  # with the second, a slot needs several launches
         limit(table=table_room, chunk=2048)
         out = to_device(np.zeros_like(array), "cuda")
         with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -22,7 +22,7 @@ def test_nvrtc(arch):
     program = nvrtc.createProgram(SOURCE, "scatter.cu", [], [])
     added_by_cupy = ["-ftz=true", "--device-as-default-execution-space"]
     nvrtc.compileProgram(
-        program, [*options(0xFFFF), *added_by_cupy, f"-arch={arch}", "--ptxas-options=-v"]
+        program, [*options(0xFFFFF), *added_by_cupy, f"-arch={arch}", "--ptxas-options=-v"]
     )
     log, ptx = nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
     assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
@@ -49,7 +49,13 @@ def test_a_build_has_only_the_casts_that_it_is_asked_for():
 def test_under_address_and_undefined_behaviour_sanitizers(fake):
     ask = ["g++", "-print-file-name=libasan.so"], ["g++", "-print-file-name=libstdc++.so"]
     preload = " ".join(subprocess.check_output(command, text=True).strip() for command in ask)
-    tests = ["tests/devices/test_kernel.py", "tests/test_checkpoint.py", "-k", "not 4_gib"]
+    tests = [
+        "tests/devices/test_kernel.py",
+        "tests/test_checkpoint.py",
+        "tests/test_dequantising.py",
+        "-k",
+        "not 4_gib",
+    ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", "--sanitize", *tests],
         env=os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"},
@@ -69,7 +75,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(fake):
         (lambda a: a[:, 1:17], "f4", 4, False, 2),
         (lambda a: a[:, 5], "f4", 4, False, 1),
         (lambda a: a.T, "f4", 4, True, 2),
-        (lambda a: a, "f2", 32 + 2 + 16, False, 1),
+        (lambda a: a, "f2", 32 + 2 + 32, False, 1),
         (lambda a: a.T, "f2", 32 + 2, True, 2),
     ],
 )

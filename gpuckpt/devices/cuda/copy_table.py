@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...core.dtypes import FLOATS
+from ...core.dtypes import FLOATS, byte_values
 from ..base import Move
-from ..patterns import Axis, Pattern
+from ..patterns import Axis, Pattern, continues
 
 THREADS = 256
 _UNITS_PER_BLOCK = 4 * THREADS
 _TILE = 32
 _WORTH_A_TILE = 8  # along a shorter axis, most of a tile's threads would idle
 _WIDEST = 16
-_CAST, _BY_FOUR = 32, 16  # added to the number of a pair of types, to make an operation
+_CAST, _BY_FOUR = 32, 32  # added to the number of a conversion, to make an operation
+_DEQUANTISE = 16  # added to the number of a float, to make a conversion
 _COPY = struct.Struct("<QQQQII")
 
 
@@ -26,46 +27,60 @@ class Layout(NamedTuple):
     blocks: int
 
 
+class Constants(NamedTuple):
+    """The device's copies of what a plan's patterns index."""
+
+    rows: int = 0
+    scales: int = 0
+    first_scales: Sequence[int] = ()  # for each use
+
+
 class Table(NamedTuple):
     data: bytes
     copies: int
     blocks: int
 
 
-def _pair(pattern: Pattern) -> int:
+def _conversion(pattern: Pattern) -> int:
+    if pattern.first_scale is not None:
+        return _DEQUANTISE + FLOATS.index(pattern.target_type.name)
     return 4 * FLOATS.index(pattern.source_type.name) + FLOATS.index(pattern.target_type.name)
 
 
 def casts_of(patterns: Iterable[Pattern]) -> int:
-    """Return a bit for each pair of types that the patterns cast between."""
+    """Return a bit for each conversion that the patterns make."""
     casts = {(p.source_type, p.target_type): p for p in patterns if p.source_type != p.target_type}
-    return sum(1 << _pair(pattern) for pattern in casts.values())
+    return sum(1 << _conversion(pattern) for pattern in casts.values())
 
 
-def tables(moves: Sequence[Move], shift: int, rows: int, room: int) -> Iterator[Table]:
+def tables(moves: Sequence[Move], shift: int, constants: Constants, room: int) -> Iterator[Table]:
     """Yield the table for some moves, or several if one would exceed `room` bytes.
 
-    `shift` is added to the addresses of the sources, and `rows` is the address of the plan's rows.
+    `shift` is added to the addresses of the sources.
     """
     start = _COPY.size * len(moves)
     layouts, records, blocks = bytearray(), [], 0
     places: dict[bytes, int] = {}
     last, pack = None, _COPY.pack
-    for pattern, source, target, _, tensor in moves if start < room else ():
+    for pattern, source, target, _, use in moves if start < room else ():
         source += shift
         if (kind := (pattern, source % _WIDEST, target % _WIDEST)) != last:  # neighbours are alike
             last, (record, own_blocks) = kind, layout_of(*kind)
-            own_rows = rows + 8 * pattern.remap[1] if pattern.remap else 0
+            lookup = constants.rows + 8 * pattern.remap[1] if pattern.remap else 0
             if (place := places.get(record)) is None:
                 place = places[record] = start + len(layouts)
                 layouts += record
-        records.append(pack(source, target, own_rows, tensor, blocks, place))
+        if pattern.first_scale is not None:
+            lookup = constants.scales + 4 * (constants.first_scales[use] + pattern.first_scale)
+        records.append(pack(source, target, lookup, use, blocks, place))
         blocks += own_blocks
+    if len(moves) == 1 and start + len(layouts) > room:
+        raise ValueError("the table's room is too small for one copy")
     if records and start + len(layouts) <= room:
         yield Table(b"".join(records) + layouts, len(moves), blocks)
     else:
-        yield from tables(moves[: len(moves) // 2], shift, rows, room)
-        yield from tables(moves[len(moves) // 2 :], shift, rows, room)
+        yield from tables(moves[: len(moves) // 2], shift, constants, room)
+        yield from tables(moves[len(moves) // 2 :], shift, constants, room)
 
 
 @lru_cache(maxsize=4096)
@@ -92,12 +107,12 @@ def layout_of(pattern: Pattern, source_at: int, target_at: int) -> Layout:
             break
     else:
         raise ValueError(f"a {pattern.target_type} array on a GPU must be aligned to its item size")
-    operation = _CAST + _pair(pattern) + _BY_FOUR * (width == 4) if is_cast else width
+    operation = _CAST + _conversion(pattern) + _BY_FOUR * (width == 4) if is_cast else width
 
     tiled = False
     if unit.size > 1 or not axes:
         axes.insert(0, unit)
-    elif width <= (1 if is_cast else 8) and not outermost:
+    elif width <= (1 if is_cast else 8) and not outermost and pattern.first_scale is None:
         dense = min(range(len(axes)), key=lambda index: abs(axes[index].source))
         is_large = min(axes[0].size, axes[dense].size) >= _WORTH_A_TILE
         tiled = dense > 0 and axes[dense].source != 0 and is_large
@@ -110,8 +125,10 @@ def layout_of(pattern: Pattern, source_at: int, target_at: int) -> Layout:
         blocks = -(-sizes[0] // _TILE) * -(-sizes[1] // _TILE) * math.prod(sizes[2:])
     else:
         blocks = -(-units // _UNITS_PER_BLOCK)
-    words = [word for axis in axes for word in (axis.size, axis.source, axis.target)]
+    words = [word for axis in axes for word in (axis.size, axis.source, axis.target, axis.scale)]
     record = struct.pack(f"<IIIi{len(words)}q", operation, tiled, len(axes), units, *words)
+    if pattern.first_scale is not None:
+        record += byte_values(pattern.source_type).tobytes()
     return Layout(record, blocks)
 
 
@@ -120,8 +137,8 @@ def _merged(run: Axis, axes: list[Axis]) -> list[Axis]:
     merged = [run]
     for axis in sorted(axes, key=lambda axis: abs(axis.target)):
         inner = merged[-1]
-        if axis.source == inner.size * inner.source and axis.target == inner.size * inner.target:
-            merged[-1] = Axis(inner.size * axis.size, inner.source, inner.target)
+        if continues(axis, inner):
+            merged[-1] = inner._replace(size=inner.size * axis.size)
         else:
             merged.append(axis)
     return merged

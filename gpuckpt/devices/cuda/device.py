@@ -99,7 +99,7 @@ class CudaDevice(Device):
         strides = geometry.row_major(array.shape, array.itemsize)
         axes = tuple(map(Axis, array.shape, array.strides, strides))
         move = pattern_of(axes, array.dtype, array.dtype), array.data.ptr, dense.ptr, 0, 0
-        (table,) = copy_table.tables([move], 0, 0, self.limits.table)
+        (table,) = copy_table.tables([move], 0, copy_table.Constants(), self.limits.table)
         room, records = cupy.cuda.alloc(len(table.data)), np.frombuffer(table.data, np.uint8)
         room.copy_from_host_async(records.ctypes.data, records.size, stream)
         self.kernels.building(0).launch(room.ptr, table, 0, stream)

@@ -13,7 +13,7 @@ SOURCE = (resources.files("gpuckpt") / "kernels" / "scatter.cu").read_text("utf-
 
 
 def options(casts: int) -> tuple[str, ...]:
-    """`casts` has a bit for each pair of types; see `copy_table.casts_of`."""
+    """`casts` has a bit for each conversion; see `copy_table.casts_of`."""
     return "--std=c++17", f"-DCASTS={casts}", f"-DSCATTER=scatter_{casts}"
 
 

@@ -1,6 +1,7 @@
 """Gets the moves of a chunk from a pinned slot to their places on a GPU."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 
 import cupy
@@ -67,15 +68,19 @@ class CudaSession(Session):
                 self.kernel = kernels.building(0)
 
     def _take_staging(self) -> None:
-        """Take room for a slot and a table for each lane, and for the rows of remapped axes."""
+        """Take room for a slot and a table for each lane, and for the plan's rows and scales."""
         work = self.work
         self.table_at = work.slot_bytes + -work.slot_bytes % self.limits.alignment
-        specs = [((self.table_at + self.limits.table,), _BYTE)] * work.lanes
-        if any(pattern.remap for pattern in work.patterns):
-            specs.append(((work.rows.nbytes,), _BYTE))
-        self._owners, addresses = work.allocator.empty(specs)
-        self.staging = addresses[: work.lanes].tolist()
-        self.rows = int(addresses[-1]) if len(specs) > work.lanes else 0
+        sizes = [self.table_at + self.limits.table] * work.lanes
+        if work.rows.size or work.scales.size:
+            sizes.append(work.rows.nbytes + work.scales.nbytes)
+        self._owners, addresses = work.allocator.empty([((size,), _BYTE) for size in sizes])
+        self.staging = addresses.tolist()
+        rows = self.staging[-1]
+        first_scales = work.first_scales.tolist() if work.scales.size else ()
+        self.constants = copy_table.Constants(rows, rows + work.rows.nbytes, first_scales)
+        self.unsent = [(rows, work.rows), (self.constants.scales, work.scales)]
+        self.sending = threading.Lock()
 
     def lane(self, number: int) -> Lane:
         return _CudaLane(self, number)
@@ -139,7 +144,9 @@ class _CudaLane(Lane):
         stop = max([move[1] + move[0].span for move in moves])
         self._send(staging + start - slot, start, stop - start)
         pinned, overflow = notes + turn * room, notes + 2 * room
-        for count, table in enumerate(copy_table.tables(moves, staging - slot, session.rows, room)):
+        for count, table in enumerate(
+            copy_table.tables(moves, staging - slot, session.constants, room)
+        ):
             if count:  # this table takes the place of the last
                 channel.sent[turn].synchronize()
             memory.write(pinned, table.data)
@@ -156,8 +163,12 @@ class _CudaLane(Lane):
         # Kernels can write to pinned memory, so no copy has to fetch the word.
         self._overflow = channel.notes[size : size + 8].view(np.int64)
         self._overflow[0] = -1
-        if session.rows:  # every lane sends the same bytes, so none waits for another
-            self._send(session.rows, session.work.rows.ctypes.data, session.work.rows.nbytes)
+        with session.sending:  # the first lane to get here sends these for all
+            for address, values in session.unsent:
+                if values.size:
+                    self._send(address, values.ctypes.data, values.nbytes)
+                    self._drain()
+            session.unsent = []
         self._notes = int(channel.notes.ctypes.data)
         return self._notes
 
@@ -166,9 +177,9 @@ class _CudaLane(Lane):
 
     def settle(self) -> None:
         self._drain()
-        tensor = -1 if self._overflow is None else int(self._overflow[0])
-        if tensor >= 0 and not self._session.work.allow_overflow:
-            raise CastOverflowError(tensor)
+        use = -1 if self._overflow is None else int(self._overflow[0])
+        if use >= 0 and not self._session.work.allow_overflow:
+            raise CastOverflowError(use)
 
     def close(self) -> None:
         """Wait even through Ctrl-C, since the memory is about to be reused."""
