@@ -84,11 +84,15 @@ def test_a_value_that_is_not_taken_does_not_count(tmp_path, device):
 def test_the_scales_of_quantised_weights_keep_their_type(tmp_path, dtype, device):
     tiny = np.full((1, 1), 1.2345e-9, "f4")
     scales = ["attn.q.weight_scale_inv", "attn.q.input_scale", "attn.k_scale", "fc.scales"]
-    others = ["attn.q.bias", "norm.scale", "attn.norm.weight", "logit_scale"]
+    scales += ["attn.q.scale_weight", "attn.q.weight._scale", "attn.q.weights_scaling_factor"]
+    scales += ["nf4.weight.absmax", "nf4.weight.quant_map", "nf4.SCB"]
+    others = ["nf4.bias", "attn.q.bias", "norm.scale", "attn.norm.weight", "logit_scale"]
     tensors = dict.fromkeys(scales + others, tiny)
     tensors |= {
         "attn.q.weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn),
         "fc.qweight": np.int32(1),
+        "nf4.weight": np.ones(2, "u1"),
+        "rng_state": np.ones(2, "u1"),
     }
     gpuckpt.save(path := tmp_path / "m.safetensors", tensors)
     gpuckpt.convert(path, tmp_path / "out.safetensors", dtype=dtype)

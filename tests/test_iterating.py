@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.engine.targets import Targets
 from gpuckpt.storage.files import File
 from tests.fixtures import contents
 from tests.support import FIXTURES, FORMATS, assert_all_same, assert_same, cast, flip, values
@@ -129,3 +131,77 @@ def test_a_loop_that_is_left_open_does_not_keep_the_process_alive(tmp_path, stor
         [sys.executable, "-c", code, tmp_path / "big"], timeout=60, capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_loop_that_the_garbage_collector_closes_on_a_worker(tmp_path, stored, monkeypatch, limit):
+    limit(chunk=1000)
+    preadv, abandoned, closed = os.preadv, threading.Event(), threading.Event()
+    failures, reads = [], itertools.count()
+
+    def collecting(*arguments):
+        if next(reads) == 30 and abandoned.wait(20):
+            gc.collect()
+            closed.set()
+        return preadv(*arguments)
+
+    cycle = [gpuckpt.iterate(tmp_path, device="cpu")]
+    cycle.append(cycle)
+    monkeypatch.setattr(os, "preadv", collecting)
+    monkeypatch.setattr(sys, "unraisablehook", failures.append)
+    next(cycle[0])
+    del cycle
+    abandoned.set()
+    assert closed.wait(20)
+    for thread in workers():
+        thread.join(20)
+    assert (workers(), failures) == ([], [])
+
+
+def test_a_forked_child_is_told_to_begin_its_own_loop(tmp_path, stored):
+    gpuckpt.save(tmp_path / "big", dict.fromkeys("abcdef", np.ones(1 << 19)))
+    code = """if True:
+        import gpuckpt, os, sys
+        kept = gpuckpt.iterate(sys.argv[1], device="cpu", max_bytes=0)
+        next(kept)
+        for goes_on in (False, True):
+            if not os.fork():
+                sys.exit(len(list(kept)) if goes_on else 0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        print(len(list(kept)))
+    """
+    command = [sys.executable, "-W", "ignore", "-c", code, tmp_path / "big"]
+    done = subprocess.run(command, timeout=60, capture_output=True, text=True)
+    assert done.stdout.split() == ["0", "1", "5"]
+    assert done.stderr.count("Traceback") == 1
+    assert "in a forked process" in done.stderr
+
+
+def test_the_callers_stream_may_change_between_tensors(tmp_path, fake):
+    import cupy
+
+    gpuckpt.save(tmp_path / "m", {name: np.full(1 << 22, 7, "f4") for name in "abc"})
+    tensors = gpuckpt.iterate(tmp_path, device="cuda", max_bytes=0)
+    next(tensors)
+    for _ in range(2):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            # The pool hands this memory out again while the stream has yet to clear it.
+            cupy.cuda.alloc(4 << 22).memset_async(0, 4 << 22, stream)
+            assert (next(tensors)[1].get() == 7).all()
+        del stream
+
+
+def test_the_bound_holds_where_files_differ_in_their_order(tmp_path, limit, monkeypatch):
+    limit(alone=0, chunk=1 << 14)
+    # The second file begins with a tensor that only it has, and that therefore comes last.
+    tensors = {f"t{i}": values("int32", (2, 1000), i) for i in range(20)}
+    late = {"late": values("int32", (2,), 0)}
+    files = [tmp_path / "first.safetensors", tmp_path / "second.safetensors"]
+    gpuckpt.save(files[0], {name: array[:1] for name, array in tensors.items()})
+    gpuckpt.save(files[1], late | {name: array[1:] for name, array in tensors.items()})
+    tensors |= late
+    joined = gpuckpt.join(files, {"t.*": 0})
+    ready, allocate = [], Targets.allocate
+    monkeypatch.setattr(Targets, "allocate", lambda *a: ready.append(a[1]) or allocate(*a))
+    for number, (name, array) in enumerate(gpuckpt.iterate(joined, None, "cpu", None, 20_000)):
+        assert_same(array, tensors[name])
+        assert max(ready) <= number + 5

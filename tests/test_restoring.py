@@ -350,6 +350,13 @@ def test_a_region_outside_its_source_is_refused(tmp_path):
         gpuckpt.restore({"w": np.zeros(2, int)}, tmp_path, [Rule("w", region="[5:9]", resize=True)])
 
 
+def test_an_empty_array_is_tied_only_to_itself(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"a": (empty := np.zeros((0, 3), "f4"))})
+    assert not gpuckpt.restore({"a": empty, "b": empty}, tmp_path).missing
+    report = gpuckpt.restore({"a": empty, "b": empty[:]}, tmp_path, strict=False)
+    assert list(report.missing) == ["b"]
+
+
 def test_damage_in_a_tied_weight_is_called_damage(tmp_path):
     gpuckpt.save(tmp_path / "m", {"a": [1, 2], "b": [1, 2]})
     flip(tmp_path / "m.data-00000-of-00001", 17)

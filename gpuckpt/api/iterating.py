@@ -66,7 +66,9 @@ def stream(
             load = loading.prepare(
                 catalog, loading.chosen(catalog, wanted), home, cast, max_bytes // 8
             )
-            plan = make_plan(Draft(load.selection, load.requests, load.targets, verify))
+            plan = make_plan(
+                Draft(load.selection, load.requests, load.targets, verify), streams=True
+            )
             yield None
             runs = Run(plan, load.targets, allow_overflow).completing(max_bytes)
             with contextlib.closing(runs):

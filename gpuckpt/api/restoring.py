@@ -55,11 +55,13 @@ def restore(
     layouts, kind, addresses = describe(flat)
     each = np.arange(len(flat))
     is_empty = np.array([0 in layout.shape for layout in layouts], bool)[kind]
+    # Empty arrays may all have one address, so only the same object counts as tied.
+    places = np.where(is_empty, -column(map(id, flat.values())), addresses)
     destinations = Destinations(
         list(flat),
         [Target(layout.shape, layout.dtype) for layout in layouts],
         kind,
-        aliasing.first_alike(np.where(is_empty, -each, addresses), kind),
+        aliasing.first_alike(places, kind),
         list(empty_branches(arrays, "/")),
     )
     boxes = [geometry.whole(layout.shape) for layout in layouts]

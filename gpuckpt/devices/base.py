@@ -31,8 +31,11 @@ class Allocator(ABC):
     def empty(self, specs: Sequence[Spec]) -> tuple[list[Any], Column]:
         """Return new contiguous arrays, which are not initialised, and their addresses."""
 
-    def stream(self) -> int | None:
-        """Return the CUDA stream whose earlier work may still use this memory, if there is one."""
+    def stream(self) -> tuple[int, object] | None:
+        """Return the CUDA stream whose earlier work may still use this memory, if there is one.
+
+        That is its handle, and what keeps the handle valid.
+        """
         return None
 
 
@@ -83,6 +86,9 @@ class Lane(ABC):
 
 class Session(ABC):
     """What the lanes of one run share on one device. It must outlive them."""
+
+    def note_stream(self) -> None:  # noqa: B027
+        """Call this on the thread that is about to allocate: its stream may have changed."""
 
     @abstractmethod
     def lane(self, number: int) -> Lane:

@@ -1,5 +1,6 @@
 """Threads that last for one call, so that there is no pool to survive a fork."""
 
+import os
 import threading
 from collections.abc import Callable
 from types import TracebackType
@@ -10,11 +11,14 @@ class Crew:
     """Threads that the caller starts inside a `with` block.
 
     Leaving waits for them all, whatever happens, and then raises the first error of any of them
-    or of the caller. `state` is notified when there is an error and when a thread ends.
+    or of the caller. `changed` is notified when there is an error and when a thread ends.
     """
 
     def __init__(self) -> None:
-        self.state = threading.Condition()
+        # Enter the lock, not the condition: that is Python code, where Ctrl-C can leave it held.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self._process = os.getpid()
         self.error: BaseException | None = None
         self.working = 0
         self._threads: list[threading.Thread] = []
@@ -24,6 +28,10 @@ class Crew:
 
     def __enter__(self) -> Self:
         return self
+
+    def is_left_behind(self) -> bool:
+        """Say whether this is a forked process, which has the locks but not the threads."""
+        return os.getpid() != self._process
 
     def start(self, work: Callable[[int], None], count: int) -> None:
         self.working = count
@@ -36,8 +44,14 @@ class Crew:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if self.is_left_behind():
+            return
         if error:
             self._fail(error)
+        if kind is GeneratorExit and threading.current_thread().name.startswith("gpuckpt"):
+            # The garbage collector closes an abandoned loop on any thread, perhaps on one that the
+            # others wait for. They stop by themselves, and hold what they write to until then.
+            return
         while self._busy:
             try:
                 with self._busy[-1]:
@@ -56,9 +70,9 @@ class Crew:
                 self.error = None  # its traceback leads back here
 
     def _fail(self, error: BaseException) -> None:
-        with self.state:
+        with self.lock:
             self.error = self.error or error
-            self.state.notify_all()
+            self.changed.notify_all()
 
     def _help(self, work: Callable[[int], None], number: int, busy: threading.RLock) -> None:
         with busy:
@@ -68,6 +82,6 @@ class Crew:
             except BaseException as error:
                 self._fail(error)
             finally:
-                with self.state:
+                with self.lock:
                     self.working -= 1
-                    self.state.notify_all()
+                    self.changed.notify_all()

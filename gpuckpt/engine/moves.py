@@ -205,6 +205,14 @@ class Draft:
             self._rows += len(remap.rows)
         return self.remaps[remap]
 
+    def target_ranges(self) -> tuple[Column, Column]:
+        """Return the lowest and the highest target that each extent serves."""
+        uses, count = self.uses, len(self.extents)
+        lowest, highest = filled(count, uses.target.max(initial=0)), filled(count)
+        np.minimum.at(lowest, uses.extent, uses.target)
+        np.maximum.at(highest, uses.extent, uses.target)
+        return lowest, highest
+
     def ranges(self, moves: Moves) -> tuple[Column, Column]:
         """Return where the bytes start and stop that must be read for each of some raw moves."""
         spans = column(pattern.span for pattern in self.patterns)[moves.pattern]

@@ -93,8 +93,14 @@ class Plan:
     draft: Draft = field(compare=False, repr=False)
 
 
-def make_plan(draft: Draft, shares: tuple[Column, Column] | None = None) -> Plan:
-    """`shares` narrows the range that is hashed of each extent, as offsets within it."""
+def make_plan(
+    draft: Draft, shares: tuple[Column, Column] | None = None, streams: bool = False
+) -> Plan:
+    """`shares` narrows the range that is hashed of each extent, as offsets within it.
+
+    In a plan that `streams`, a job fills only neighbouring targets, so that they can be allocated,
+    finished and let go in their order.
+    """
     extents, uses = draft.extents, draft.uses
     low, high = shares or (filled(len(extents.length)), extents.length)
     moves, decoded = draft.moves, draft.moves.take(slice(0))
@@ -109,7 +115,7 @@ def make_plan(draft: Draft, shares: tuple[Column, Column] | None = None) -> Plan
     # What is only verified is read whole, even where the format has no checksums.
     covered = (draft.hashed | draft.only_checks) & ~draft.decoded
     runs = _with_gaps(draft, runs, covered, low, high)
-    edges = _chunk_edges(draft, runs)
+    edges = _chunk_edges(draft, runs, streams)
     segments, moves, slot_bytes = _placed(draft, runs, moves, edges)
     chunks = _chunks(draft, runs, segments, moves, edges)
     jobs = sorted([*jobs, *chunks], key=lambda job: job.extents.start) if jobs else [*chunks]
@@ -189,7 +195,7 @@ def _with_gaps(draft: Draft, runs: _Runs, covered: Column, low: Column, high: Co
     return runs.take(runs.size > 0)
 
 
-def _chunk_edges(draft: Draft, runs: _Runs) -> Column:
+def _chunk_edges(draft: Draft, runs: _Runs, streams: bool) -> Column:
     """Return the first run of each chunk, and then the number of runs."""
     limits, count = draft.limits, len(runs)
     if count < 2:
@@ -201,6 +207,9 @@ def _chunk_edges(draft: Draft, runs: _Runs) -> Column:
     must_begin = changes(draft.extents.file[runs.extent])
     if draft.is_remote:  # its reads should not wait for one another
         must_begin[1:] |= runs.position[1:] != (runs.position + runs.size)[:-1]
+    if streams:
+        lowest, highest = (bound[runs.extent] for bound in draft.target_ranges())
+        must_begin[1:] |= (lowest[1:] > highest[:-1] + 1) | (highest[1:] < lowest[:-1] - 1)
     reach = np.minimum(reach, np.append(must_begin.nonzero()[0], count)[must_begin.cumsum()])
     edges = [0]
     while (first := edges[-1]) < count:

@@ -43,7 +43,7 @@ class Run:
         self._longest_turn = 0 if self._lanes == 1 or plan.draft.is_remote else limits.longest_turn
         self._jobs: Sequence[Job] = plan.jobs
         self._crew, self._caller = Crew(), threading.current_thread()
-        self._state = self._crew.state  # it guards the rest, and tells of each change
+        self._lock, self._changed = self._crew.lock, self._crew.changed  # for the rest
         self._given = self._given_bytes = self._done_bytes = 0
         self._begun: list[Job] = []
         self._settled: set[int] | None = None  # the finished jobs, if somebody waits for them
@@ -66,8 +66,8 @@ class Run:
             if joins and self._jobs:
                 self._work(self._lanes - 1, report)
             while not joins and self._crew.working:
-                with self._state:
-                    self._state.wait(0.05 if self._crew.working else 0)
+                with self._lock:
+                    self._changed.wait(0.05 if self._crew.working else 0)
                 report()
         self._check_files(self._jobs)
         if progress:
@@ -91,13 +91,13 @@ class Run:
                 room = targets.blocks_within(int(targets.block[first]), max_bytes)
                 self._allocate(max(room, int(needed[first])))
                 checked = finished
-                with self._state:
+                with self._lock:
                     while not self._crew.error:
                         while finished in settled:
                             finished += 1
                         if finished >= after[first]:
                             break
-                        self._state.wait()
+                        self._changed.wait()
                 if self._crew.error:
                     return
                 self._check_files(self._jobs[checked:finished])
@@ -114,13 +114,14 @@ class Run:
                 )
                 run = range(first, max(first + 1, int(done)))
                 yield run
+                if self._crew.is_left_behind():
+                    raise RuntimeError("a loop cannot go on in a forked process; begin it there")
                 first = run.stop
 
     def _order_jobs(self) -> Column:
         """Sort the jobs by their first targets. Returns how many each target must wait for."""
         uses, extents = self._plan.draft.uses, len(self._plan.draft.extents)
-        lowest = np.full(extents, len(self._targets.kind))
-        np.minimum.at(lowest, uses.extent, uses.target)
+        lowest, _ = self._plan.draft.target_ranges()
         self._jobs = sorted(
             self._jobs, key=lambda job: lowest[job.extents.start : job.extents.stop].min()
         )
@@ -138,9 +139,13 @@ class Run:
         return np.unique(uses.target[np.isin(uses.extent, begun)])
 
     def _allocate(self, blocks: int) -> None:
+        if blocks <= self._targets.ready:
+            return
+        for session in self._prepared:
+            session.note_stream()
         self._targets.allocate(blocks)
-        with self._state:
-            self._state.notify_all()
+        with self._lock:
+            self._changed.notify_all()
 
     def _check_files(self, jobs: Sequence[Job]) -> None:
         draft = self._plan.draft
@@ -184,15 +189,15 @@ class Run:
             self._prepared = []
 
     def _work(self, number: int, report: Callable[[], None] | None = None) -> None:
-        plan, addresses = self._plan, self._targets.addresses
+        plan, targets, crew = self._plan, self._targets, self._crew
         worker = Worker(
-            plan, addresses, self._prepared, self.checksums, number, lambda: self._crew.error
+            plan, targets.addresses, self._prepared, self.checksums, number, lambda: crew.error
         )
         followed = -1
         try:
             with worker:
                 while turn := self._take_turn():
-                    if followed != (ready := self._targets.ready):
+                    if followed != (ready := targets.ready):
                         worker.follow()  # earlier work may still use the blocks that are new
                         followed = ready
                     for job in self._jobs[turn.start : turn.stop]:
@@ -201,15 +206,15 @@ class Run:
                             report()
                     if self._settled is not None:
                         worker.settle()
-                        with self._state:
+                        with self._lock:
                             self._settled.update(turn)
-                            self._state.notify_all()
+                            self._changed.notify_all()
                 worker.settle()
         except CastOverflowError as overflow:
             raise self._overflow_error(overflow.use) from None
 
     def _do(self, job: Job, worker: Worker) -> None:
-        with self._state:
+        with self._lock:
             if self._crew.error:
                 return
             self._begun.append(job)
@@ -230,10 +235,10 @@ class Run:
             return self._jobs[self._given].blocks <= self._targets.ready
 
         count = len(self._jobs)
-        with self._state:
+        with self._lock:
             while not (self._crew.error or self._given == count or is_admitted()):
                 # A caller that keeps its loop open must not keep the process from ending.
-                is_idle = not self._state.wait(0.25)
+                is_idle = not self._changed.wait(0.25)
                 if is_idle and not (self._caller.is_alive() or threading.main_thread().is_alive()):
                     raise RuntimeError("the process is ending")
             first = self._given

@@ -18,7 +18,7 @@ from ..core.geometry import Shape
 from ..engine.scaling import grid_of
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
-_SCALE = re.compile(r"(?:^|[./_])scales?(?:_inv|_2)?$")
+_SCALE = re.compile(r"(?:scal|absmax|amax|SCB)[^./]*$")
 _PACKED = re.compile(r"(?:^|[./])(?:qweight|weight_packed)$")
 _KNOWN: weakref.WeakKeyDictionary[Catalog, Column] = weakref.WeakKeyDictionary()
 
@@ -61,27 +61,27 @@ def is_cast(catalog: Catalog, rows: Column, cast: NumpyDType | None) -> Column:
 
 
 def _scales(catalog: Catalog) -> Iterator[int]:
-    """Yield the tensors named as scales, in a module that has a quantised tensor."""
-    names, tensors = catalog.listing, catalog.tensors
-    scales = [
-        row
-        for row, name in enumerate(names)
-        if "scale" in name and _SCALE.search(name.removesuffix(_VALUE))
-    ]
-    if not scales:
+    """Yield what is filed under a quantised tensor's name, or named as a scale beside one."""
+    tensors = catalog.tensors
+    dtypes = [kind.dtype for kind in tensors.kinds]
+    narrow = [dtype.numpy.itemsize == 1 and dtype.name != "bool" for dtype in dtypes]
+    if not any(narrow) and not any(dtype.name == "int32" for dtype in dtypes):
         return
-    quantised: set[str] = set()
+    names = [name.removesuffix(_VALUE) for name in catalog.listing]
+    quantised, modules = set[str](), set[str]()
     for name, number in zip(names, tensors.kind.tolist()):
-        dtype = tensors.kinds[number].dtype
-        is_narrow = dtype.numpy.itemsize == 1 and dtype.name != "bool"
-        if is_narrow or (dtype.name == "int32" and _PACKED.search(name)):
+        if narrow[number] or (dtypes[number].name == "int32" and _PACKED.search(name)):
+            quantised.add(name)
             module = _module(name)
-            quantised.add(module)
-            # An attention block holds the scales of keys and values, and its layers the weights.
-            quantised.add(_module(module) or module)
-    yield from (row for row in scales if _module(names[row]) in quantised)
+            # At the top, bytes are more often a mask or a generator's state than a weight.
+            if module or dtypes[number].name != "uint8" or "weight" in name:
+                # An attention block has the scales of keys and values, and its layers the weights.
+                modules |= {module, _module(module) or module}
+    for row, name in enumerate(names if quantised else ()):
+        module = _module(name)
+        if module in quantised or (module in modules and _SCALE.search(name)):
+            yield row
 
 
 def _module(name: str) -> str:
-    name = name.removesuffix(_VALUE)
     return name[: max(name.rfind("."), name.rfind("/"), 0)]

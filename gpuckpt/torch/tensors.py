@@ -54,8 +54,9 @@ class TorchAllocator(Allocator):
         made = [torch.empty(shape, dtype=torch_type(dtype), device=place) for shape, dtype in specs]
         return made, column(tensor.data_ptr() for tensor in made)
 
-    def stream(self) -> int:
-        return int(torch.cuda.current_stream(self._place).cuda_stream)
+    def stream(self) -> tuple[int, object]:
+        stream = torch.cuda.current_stream(self._place)
+        return stream.cuda_stream, stream
 
 
 def allocators(places: Sequence[torch.device]) -> dict[devices.Device, Allocator]:

@@ -67,8 +67,9 @@ class CudaDevice(Device):
         memory = block.data
         return [as_array(memory + at, shape, dtype) for (shape, dtype), at in zip(specs, offsets)]
 
-    def stream(self) -> int:
-        return int(cupy.cuda.get_current_stream(self.index).ptr)
+    def stream(self) -> tuple[int, object]:
+        stream = cupy.cuda.get_current_stream(self.index)
+        return stream.ptr, stream
 
     def prepare(self, work: Work) -> Session:
         return CudaSession(self, self.index, self.kernels, self._channels, work)

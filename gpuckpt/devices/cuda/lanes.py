@@ -51,10 +51,8 @@ class CudaSession(Session):
     ) -> None:
         self.index, self.limits, self.channels, self.work = index, device.limits, channels, work
         self.kernel: Kernel | None = None
-        self.owner_stream = work.allocator.stream()
-        if self.owner_stream == runtime.streamPerThread:
-            # That number means another stream on each worker. This one waits for all of them.
-            self.owner_stream = runtime.streamLegacy
+        self.owner_streams: list[tuple[int, object]] = []
+        self.note_stream()
         if not all(pattern.flat for pattern in work.patterns):
             self.kernel = kernels.building(copy_table.casts_of(work.patterns))
             try:
@@ -66,6 +64,12 @@ class CudaSession(Session):
             with contextlib.suppress(MemoryError, RuntimeError):
                 self._take_staging()
                 self.kernel = kernels.building(0)
+
+    def note_stream(self) -> None:
+        if stream := self.work.allocator.stream():
+            # That number means another stream on each worker. The legacy one waits for them all.
+            is_per_thread = stream[0] == runtime.streamPerThread
+            self.owner_streams.append((runtime.streamLegacy, None) if is_per_thread else stream)
 
     def _take_staging(self) -> None:
         """Take room for a slot and a table for each lane, and for the plan's rows and scales."""
@@ -99,6 +103,7 @@ class _CudaLane(Lane):
         self._channel = session.channels.take()
         self._stream = self._channel.stream
         self._overflow: HostArray | None = None
+        self._followed = 0
         self._notes = 0  # set once the lane is ready to launch
 
     def _activate(self) -> None:
@@ -109,7 +114,9 @@ class _CudaLane(Lane):
         self._channel.sent[turn].synchronize()
 
     def follow(self) -> None:
-        if (theirs := self._session.owner_stream) is not None:
+        noted = self._session.owner_streams[self._followed :]
+        self._followed += max(0, len(noted) - 1)  # the last one's allocation may be under way
+        for theirs in dict(noted):
             self._activate()
             runtime.eventRecord(self._channel.earlier.ptr, theirs)
             self._stream.wait_event(self._channel.earlier)
