@@ -1,7 +1,7 @@
 """The interface that each format fills."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from ..core.errors import CheckpointError, UnknownTensorError, listed, suggest
 from ..storage import hub_cache
 from ..storage.files import File
 from ..storage.store import LOCAL, Store
+from .extent import UNCHECKED
 from .records import Kind, Piece, Variable
 from .tables import Pieces, Tensors
 
@@ -56,6 +57,18 @@ class Catalog(ABC):
     def is_inferred(self, name: str) -> bool:
         """Say whether a tensor's shape is only the bounds of the slices that were found."""
         return False
+
+    def is_pickled(self, name: str) -> bool:
+        """Say whether a sound tensor is the bytes of an object that `torch.save` wrote."""
+        return False
+
+    def origin(self, name: str) -> "Catalog":
+        """Return the catalog of the files that hold a tensor, where this one joins several."""
+        return self
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
 
     def audit(self) -> list[CheckpointError]:
         """Make the checks of whole files that are too slow for a load. Returns the faults."""
@@ -140,6 +153,26 @@ class SlicewiseCatalog(Catalog):
             return known.setdefault((kind.shape, kind.dtype, kind.boxes), kind)
 
         return Tensors.of([_attempt(shared, name) for name in self.names])
+
+
+def merged_metadata(parts: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+    """Merge the metadata of named files. A value that differs from the first is "FILE:KEY"."""
+    merged: dict[str, Any] = {}
+    for file, metadata in parts:
+        for key, value in metadata.items():
+            if merged.setdefault(key, value) != value:
+                merged[f"{file}:{key}"] = value
+    return merged
+
+
+def checksums_prove_equal(a: Piece, b: Piece) -> bool:
+    """Say whether two pieces lie alike in extents that have the same stored checksum."""
+    ours, theirs = a.extent, b.extent
+    return (
+        ours.checksum == theirs.checksum != UNCHECKED
+        and (ours.size, ours.codec) == (theirs.size, theirs.codec)
+        and (a.offset, a.size, a.form) == (b.offset, b.size, b.form)
+    )
 
 
 def _attempt(function: Callable[[_T], _R], item: _T) -> _R | CheckpointError:
