@@ -17,6 +17,7 @@ from gpuckpt.catalog import RAW
 from gpuckpt.cli import main
 from gpuckpt.formats.pytorch import inert_pickle
 from tests.ranks import on_ranks
+from tests.servers import http_server
 from tests.support import FIXTURES, assert_all_same, assert_same, flip, values
 
 ARRAYS = {
@@ -28,6 +29,7 @@ ARRAYS = {
     "replicated": values("bool", (4,)),
     "scalar": values("int32", ()),
 }
+PAIRS = values("uint8", (5, 6))
 
 
 def as_torch(array):
@@ -36,8 +38,9 @@ def as_torch(array):
 
 
 def save_on_each_rank(folder):
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
     line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
     axes = {"rows": [0], "columns": [1], "grid": [1, 0], "uneven": [0], "few": [0]}
@@ -49,6 +52,53 @@ def save_on_each_rank(folder):
     for name, files in [("hf", None), ("hf2", {name: 1 + (name == "rows") for name in state})]:
         writer = dcp.HuggingFaceStorageWriter(str(folder / name), files, save_distributed=True)
         dcp.save(state, storage_writer=writer)
+    for name in ("alone", "inner", "alone-inner"):
+        format = SerializationFormat["SAFETENSORS" if "inner" in name else "TORCH_SAVE"]
+        writer = dcp.FileSystemWriter(folder / name, serialization_format=format)
+        dcp.save({**state, "step": 7}, storage_writer=writer, use_collectives="alone" not in name)
+        rank = torch.distributed.get_rank()
+        own = {"seed": torch.tensor([rank // 3]), "offset": rank, "same": torch.ones(2)}
+        writer = dcp.FileSystemWriter(folder / f"own-{name}", serialization_format=format)
+        dcp.save(own, storage_writer=writer, use_collectives=False)
+    save_with_unwritten_files(folder, state)
+
+    codes = distribute_tensor(as_torch(PAIRS), square, [Shard(0), Shard(1)], src_data_rank=None)
+    packed = DTensor.from_local(
+        codes.to_local().view(torch.float4_e2m1fn_x2),
+        square,
+        codes.placements,
+        shape=codes.shape,
+        stride=codes.stride(),
+    )
+    dcp.save({"w": packed}, checkpoint_id=folder / "fp4")
+    writer = dcp.FileSystemWriter(folder / "fp4-inner", serialization_format=format)
+    dcp.save({"w": packed}, storage_writer=writer)
+    expected = codes.to_local().clone()
+    codes.to_local().zero_()
+    gpuckpt.torch.restore({"w": packed}, folder / "fp4")
+    assert torch.equal(codes.to_local(), expected)
+
+
+def save_with_unwritten_files(folder, state):
+    rank, rows = torch.distributed.get_rank(), {"rows": state["rows"]}
+    expert, norm = {"grid": as_torch(ARRAYS["grid"])}, {"replicated": state["replicated"]}
+    cases = {
+        "expert": (rows | (expert if rank == 2 else {}), {"rows": 1, "grid": 2}),
+        "norm": (rows | norm, {"rows": 1, "replicated": 2}),
+        "tied": (rows, {"rows": 1, "lm_head": 2}),
+        "idle": ([{}, expert, {}, norm][rank], None),
+    }
+    for name, (own, files) in cases.items():
+        writer = dcp.HuggingFaceStorageWriter(str(folder / name), files, save_distributed=True)
+        dcp.save(own, storage_writer=writer)
+    own, files = cases["tied"]
+    writer = dcp.HuggingFaceStorageWriter(
+        str(folder / "tied-consolidated"), files, save_distributed=True, enable_consolidation=True
+    )
+    dcp.save(own, storage_writer=writer)
+    if rank == 0:
+        writer = dcp.HuggingFaceStorageWriter(str(folder / "tied-whole"), {"grid": 1, "lm_head": 2})
+        dcp.save(expert, storage_writer=writer, no_dist=True)
 
 
 @pytest.fixture(scope="module")
@@ -63,19 +113,89 @@ def copy(written, tmp_path):
     return lambda name: shutil.copytree(written / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("layout", ["dcp", "hf", "hf2"])
+@pytest.mark.parametrize("layout", ["dcp", "hf", "hf2", "alone", "inner", "alone-inner"])
 def test_every_sharding(written, layout, device, chunks):
     with gpuckpt.open(written / layout) as ckpt:
         assert_all_same(ckpt.load(ARRAYS, device), ARRAYS)
         assert_same(
             ckpt.read("grid", np.s_[1:4, 2:6, 1], device=device), ARRAYS["grid"][1:4, 2:6, 1]
         )
-        assert ckpt["rows"].shape_is_inferred == (layout != "dcp") != ckpt.has_checksums
+        assert ckpt["rows"].shape_is_inferred == layout.startswith("hf")
+        assert ckpt.has_checksums == (layout in ("dcp", "alone"))
         ckpt.verify()
 
 
+@pytest.mark.parametrize(
+    ("case", "names"),
+    [
+        ("expert", ["rows", "grid"]),
+        ("norm", ["rows", "replicated"]),
+        ("tied", ["rows"]),
+        ("idle", ["grid", "replicated"]),
+        ("tied-whole", ["grid"]),
+        ("tied-consolidated", ["rows"]),
+    ],
+)
+def test_files_that_torch_had_nothing_to_write_in(written, cli, case, names):
+    assert_all_same(gpuckpt.load(written / case), {name: ARRAYS[name] for name in names})
+    assert cli("verify", written / case)[0] == 0
+
+
+@pytest.mark.parametrize("layout", ["own-alone", "own-inner"])
+def test_ranks_that_saved_different_values_under_one_name(written, layout):
+    with gpuckpt.open(written / layout) as ckpt:
+        assert ckpt.read("same").tolist() == [1, 1]
+        for name, rank in [("seed", 3), ("offset", 1)]:
+            with pytest.raises(CheckpointError, match=rf"__{rank}_0.distcp.*'{name}': it differs"):
+                ckpt.read(name)
+
+
+def test_ranks_metadata_without_a_listing(written):
+    with http_server(written) as server:
+        assert_all_same(gpuckpt.load(f"{server.url}/alone/__0_0.distcp", ARRAYS), ARRAYS)
+
+
+def test_a_safetensors_part_from_another_rank(copy):
+    folder = copy("alone-inner")
+    shutil.copy(folder / "__0_0.distcp", folder / "__1_0.distcp")
+    with pytest.raises(CheckpointError, match=r"'rows': it lacks the float32 slice \[4:8"):
+        gpuckpt.load(folder, ["rows"])
+
+
+@pytest.mark.parametrize("layout", ["fp4", "fp4-inner"])
+def test_packed_float4(written, layout, device, chunks):
+    codes = np.stack([PAIRS & 15, PAIRS >> 4], -1).reshape(5, 12)
+    expected = codes.view(values("float4_e2m1fn", ()).dtype)
+    with gpuckpt.open(written / layout) as ckpt:
+        assert_same(ckpt.read("w", device=device), expected)
+        assert_same(ckpt.read("w", np.s_[1:4, 3:9], device=device), expected[1:4, 3:9])
+        assert torch.equal(gpuckpt.torch.load(ckpt)["w"].view(torch.uint8), as_torch(PAIRS))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_plain_values_are_shown_as_values(tmp_path, cli):
+    for step, rate in [(7, 0.5), (8, 0.501)]:
+        state = {"step": step, "lr": rate, "betas": (0.9, None), "run": "a\x1b", "w": torch.ones(2)}
+        dcp.save(state | {"bomb": Bomb(str(tmp_path / "ran"))}, checkpoint_id=tmp_path / str(step))
+    old, new = tmp_path / "7", tmp_path / "8"
+    notes = {
+        line.split()[0]: line.partition("value ")[2] for line in cli("ls", old)[1].splitlines()
+    }
+    shown = [notes[name] for name in ("step", "lr", "betas", "run", "bomb", "w")]
+    assert shown == ["7", "0.5", "(0.9, None)", "'a\\x1b'", "", ""]
+    records = json.loads(cli("ls", old, "--json")[1])["tensors"]
+    assert [each["value"] for each in records if "value" in each] == [[0.9, None], 0.5, "a\x1b", 7]
+    assert cli("show", old, "lr")[1].endswith("\nvalue 0.5\n")
+    differences = "lr: 0.5 became 0.501\nstep: 7 became 8\n2 of 6 tensors differ\n"
+    assert cli("diff", old, new)[:2] == (1, differences)
+    assert cli("diff", old, new, "--rtol", "0.01", "--exclude", "step")[0] == 0
+    assert not (tmp_path / "ran").exists()
+    (old / "__0_0.distcp").unlink()
+    assert cli("ls", old)[0] == 0
+
+
 def test_any_file_opens_the_whole(written):
-    for file in [*(written / "dcp").iterdir(), *(written / "hf2").iterdir()]:
+    for file in (file for name in ("dcp", "hf2", "alone") for file in (written / name).iterdir()):
         assert gpuckpt.open(file)["rows"].shape == (16, 40)
 
 
@@ -115,7 +235,12 @@ def test_the_cli_says_that_a_file_from_another_step_would_pass(written, cli, com
         ("hf", "shard-00001*", r"shard-00001-\*: the file is missing"),
         ("hf", "shard-00003*", r"shard-00003-\*: the file is missing"),
         ("hf", "shard-00004*", "no slice covers"),
-        ("hf2", "*-00002-of-*", r"model-00002-of-\*: the file is missing"),
+        ("hf2", "shard-00002-model-00002*", "shard-00002-model-00002-of-00002.safetensors is"),
+        ("alone", "__1.metadata", r"__1\.metadata: the file is missing"),
+        ("alone", "__3.metadata", r"__3\.metadata: the file is missing"),
+        ("alone", "__3*", "no slice covers"),
+        ("alone", "__2_0.distcp", "is missing"),
+        ("inner", "__2_0.distcp", "is missing"),
         (
             "hf2",
             "shard-00004-model-00002*",

@@ -1,24 +1,20 @@
 """PyTorch Distributed Checkpoints, read without torch.
 
-.metadata     a pickled Metadata, with
-                state_dict_metadata  {name: the dtype, shape and chunks, or "bytes"}
-                storage_data         {(name, a chunk's corner): (file, offset, length)}
-__R_N.distcp  one `torch.save` archive after another, each holding a chunk or an object
+.metadata     says where each slice is; with `use_collectives=False`, each rank has its own
+__R_N.distcp  one `torch.save` archive after another, each holding a slice or an object; with
+              `SerializationFormat.SAFETENSORS`, the objects' and then a whole safetensors file
 """
 
-import collections
-import contextlib
 import hashlib
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...catalog import (
-    MAX_METADATA,
     RAW,
     UNCHECKED,
     Catalog,
@@ -28,137 +24,152 @@ from ...catalog import (
     Piece,
     SlicewiseCatalog,
     check_shape,
+    gather_shards,
 )
+from ...catalog.base import checksums_prove_equal
 from ...catalog.stream import Stream
 from ...core import dtypes, geometry
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, Shape
+from ...storage.files import File
 from ...storage.store import Store
-from ..names import Location, check_inside
-from . import inert_pickle
-from .inert_pickle import Made
-from .torch_archive import View, check_members, find_tensor, torch_type
+from ..names import Location
+from ..nibbles import NIBBLES
+from ..safetensors.bounded_json import JsonReader
+from ..safetensors.header import Header, read_header
+from .dcp_metadata import BYTES, FLOAT4, Metadata, Place, metadata_paths
+from .torch_archive import View, check_members, find_tensor
 
-_BYTES = dtypes.BY_NAME["string"]
-
-
-@contextlib.contextmanager
-def _structure() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"it is not laid out as DCP's metadata is ({type(error).__name__}: {error})"
-        raise CheckpointError(cause) from None
-
-
-def _size(value: Any) -> Shape:
-    """Return a torch.Size."""
-    return check_shape(value.arguments[0] if type(value) is Made else value)
-
-
-class _Place(NamedTuple):
-    """Where a slice's archive is. Its offset and length are checked when it is read."""
-
-    file: str
-    offset: Any
-    length: Any
-    is_transformed: bool
-
-
-def _places(storage_data: Made, size: int) -> dict[tuple[str, Shape | None], _Place]:
-    """Return the place of each (name, corner), from a pickle of `size` bytes."""
-    places, axes = {}, 0
-    for index, stored in storage_data.pairs():
-        key, place = index.attributes(), stored.attributes()
-        corner = None if key.get("offset") is None else _size(key["offset"])
-        # A pickle can refer to one long corner many times, in two bytes each.
-        axes += len(corner or ())
-        if axes > size // 8:
-            raise ValueError("it lists more slices than its size can describe")
-        places[str.__str__(key["fqn"]), corner] = _Place(
-            str.__str__(place["relative_path"]),
-            place.get("offset"),
-            place.get("length"),
-            bool(place.get("transform_descriptors")),
-        )
-    return places
+_PAIR = dtypes.BY_NAME["uint8"]  # of float4 values
+_BLOCK = 4 << 20
+_OWN_STATE = "if each rank saved its own state under this name, leave it out; else saves are mixed"
 
 
 class DcpCatalog(SlicewiseCatalog):
     format = "dcp"
 
-    def __init__(self, store: Store, path: str) -> None:
-        self.path, file = path, store.file(path)
-        if file.size > MAX_METADATA or file.read(0, 1) != b"\x80":
-            raise file.error("it is not the metadata of a DCP checkpoint")
-        pickled = file.read(0, file.size)
-        self._stamp = hashlib.sha256(pickled).digest()  # it holds an id that is new for each save
-        with _structure():
-            metadata = inert_pickle.loads(pickled).attributes()
-            tensors = metadata["state_dict_metadata"].pairs()
-            self._tensors = {str.__str__(name): about for name, about in tensors}
-            self._places = _places(metadata["storage_data"], file.size)
-        self._counts = collections.Counter(name for name, _ in self._places)
-        names = sorted(map(check_inside, {place.file for place in self._places.values()}))
-        self.files = store.files([os.path.join(os.path.dirname(path), name) for name in names])
-        file.check_unchanged()
+    def __init__(self, store: Store, folder: str) -> None:
+        paths = metadata_paths(store, folder)
+        self.path = paths[0]
+        ranks, self.damage = gather_shards(store, self.path, store.map(store.file, paths), Metadata)
+        self._stamp = hashlib.sha256(b"".join(rank.stamp for rank in ranks)).digest()
+        self._listers: dict[str, list[Metadata]] = {}
+        for rank in ranks:
+            for name in rank.tensors:
+                self._listers.setdefault(name, []).append(rank)
+        names = sorted({name for rank in ranks for name in rank.data_files})
+        self.files = store.files([os.path.join(folder, name) for name in names])
+        for rank in ranks:
+            rank.file.check_unchanged()
         self._files = dict(zip(names, self.files))
-        self.names = dict(zip(sorted(self._tensors), itertools.count()))
+        self.names = dict(zip(sorted(self._listers), itertools.count()))
+        self._json, self._lock = JsonReader(), threading.Lock()
+        self._headers: dict[File, tuple[Header, dict[str, int]] | CheckpointError] = {}
 
     @property
     def stamp(self) -> bytes:
         return self._stamp
 
+    def is_pickled(self, name: str) -> bool:
+        return self.kind(name).dtype is BYTES
+
     def kind_of(self, name: str) -> Kind:
-        with _structure():
-            about = self._tensors[name]
-            if about.maker.name == "BytesStorageMetadata":
-                return Kind((), _BYTES, ((),))
-            fields = about.attributes()
-            properties = fields["properties"]
-            kind = properties.attributes().get("dtype") or properties.state[0]
-            shape, boxes = _size(fields["size"]), []
-            for chunk in map(Made.attributes, fields["chunks"]):
-                corner, sizes = _size(chunk["offsets"]), _size(chunk["sizes"])
-                box = tuple((start, start + size) for start, size in zip(corner, sizes))
-                if 0 in sizes:  # of a rank that got no rows
-                    continue
-                if not len(corner) == len(sizes) == len(shape) or (
-                    geometry.intersect(box, geometry.whole(shape)) != box
-                ):
-                    where = geometry.describe(box)
-                    raise CheckpointError(f"the slice {where} does not fit shape {list(shape)}")
-                boxes.append(box)
-                if len(boxes) > self._counts[name]:
-                    raise CheckpointError("more of its slices are listed than are stored")
-            return Kind(shape, torch_type(kind), tuple(boxes))
+        ranks = self._listers[name]
+        first, *others = kinds = [rank.kind_of(name) for rank in ranks]
+        if not others:
+            return first
+        for rank, kind in zip(ranks, kinds):
+            if (kind.shape, kind.dtype) != (first.shape, first.dtype):
+                cause = f"its shape or dtype is not as in {ranks[0].file.path}"
+                raise CheckpointError(f"{cause}; {_OWN_STATE}", rank.file.path)
+        boxes = dict.fromkeys(box for kind in kinds for box in kind.boxes)
+        return Kind(first.shape, first.dtype, tuple(boxes))
 
     def piece(self, row: int, index: int) -> Piece:
-        kind = self.kind_at(row)
+        name, kind = self.listing[row], self.kind_at(row)
         box = kind.boxes[index]
-        corner = None if kind.dtype is _BYTES else tuple(start for start, _ in box)
-        if (place := self._places.get((self.listing[row], corner))) is None:
+        corner = None if kind.dtype is BYTES else _corner(_as_saved(box, kind.dtype))
+        places = [place for rank in self._listers[name] if (place := rank.place(name, corner))]
+        if not places:
             raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
+        # Ranks that save alone each write what they all hold.
+        first, *copies = (self._stored(name, box, kind.dtype, place) for place in places)
+        for copy in copies:
+            if not _are_equal(first, copy):
+                cause = f"it differs from its copy in {first.extent.file.path}; {_OWN_STATE}"
+                raise CheckpointError(cause, copy.extent.file.path)
+        if first.extent.checksum == UNCHECKED and kind.dtype is not BYTES:
+            self.has_checksums = False
+        return first
+
+    def _stored(self, name: str, box: Box, dtype: DType, place: Place) -> Piece:
         if place.is_transformed:
             raise CheckpointError("it was saved through an extension, such as compression")
         file = self._files[place.file]
         (offset,), (size,) = check_shape([place.offset]), check_shape([place.length])
         if offset + size > file.size:
             raise file.too_short(offset + size)
-        if kind.dtype is _BYTES:
-            return Piece(Extent(file, offset, size), 0, size, Form(_as_bytes))
+        if dtype is BYTES:
+            return Piece(Extent(file, offset, size), 0, size, _AS_BYTES)
         try:
-            extent, view = find_tensor(file, offset, size)
-            if extent.checksum == UNCHECKED:
-                self.has_checksums = False
-            offset, size, strides = _layout(box, kind.dtype, view)
-            if offset + size > extent.size:
-                where = geometry.describe(box)
-                raise CheckpointError(f"the slice {where} reaches past its storage")
-            return Piece(extent, offset, size, Form(strides=strides) if strides else RAW)
+            # An archive is longer than its values.
+            is_bare = size == geometry.volume(_as_saved(box, dtype)) * dtype.numpy.itemsize
+            if is_bare and file.read(offset + 8, 1) == b"{":
+                return self._in_safetensors(name, box, dtype, Extent(file, offset, size))
+            return _in_archive(box, dtype, *find_tensor(file, offset, size))
         except CheckpointError as error:
             raise error.at(file.path) from None
+
+    def _in_safetensors(self, name: str, box: Box, dtype: DType, said: Extent) -> Piece:
+        """The metadata gives a slice's size, but the offset of the header that lists it."""
+        header, rows = self._header(said.file, said.offset)
+        if (row := rows.get(name)) is not None and header.corners:
+            kind, corner = header.kinds[header.kind[row]], tuple(header.corners[row])
+            if isinstance(kind, CheckpointError):
+                raise kind.copy()
+            wanted = dtype, geometry.shape_of(box), _corner(_as_saved(box, dtype)), said.size
+            if (kind.dtype, kind.shape, corner, header.size[row]) == wanted:
+                extent = Extent(said.file, header.start.item(row), said.size)
+                return Piece(extent, 0, said.size, NIBBLES if dtype is FLOAT4 else RAW)
+        where = geometry.describe(box)
+        raise CheckpointError(f"it lacks the {dtype.name} slice {where}; are two saves mixed?")
+
+    def _header(self, file: File, offset: int) -> tuple[Header, dict[str, int]]:
+        with self._lock:
+            if file not in self._headers:
+                try:
+                    header = read_header(self._json, file, offset)
+                    self._headers[file] = header, dict(zip(header.names, itertools.count()))
+                except CheckpointError as error:
+                    self._headers[file] = error.detached()
+            found = self._headers[file]
+        if isinstance(found, CheckpointError):
+            raise found.copy()
+        return found
+
+
+def _corner(box: Box) -> Shape:
+    return tuple(start for start, _ in box)
+
+
+def _as_saved(box: Box, dtype: DType) -> Box:
+    """Return a box in torch's units, which for float4 are pairs."""
+    return (*box[:-1], (box[-1][0] // 2, box[-1][1] // 2)) if dtype is FLOAT4 else box
+
+
+def _in_archive(box: Box, dtype: DType, extent: Extent, view: View) -> Piece:
+    where = geometry.describe
+    offset, size, strides = _layout(
+        _as_saved(box, dtype), _PAIR if dtype is FLOAT4 else dtype, view
+    )
+    if offset + size > extent.size:
+        raise CheckpointError(f"the slice {where(box)} reaches past its storage")
+    if dtype is not FLOAT4:
+        return Piece(extent, offset, size, Form(strides=strides) if strides else RAW)
+    if strides:
+        raise CheckpointError(f"the float4 slice {where(box)} was saved as a strided view")
+    return Piece(extent, offset, size, NIBBLES)
 
 
 @lru_cache(maxsize=1024)
@@ -180,6 +191,22 @@ def _layout(box: Box, dtype: DType, view: View) -> tuple[int, int, Shape | None]
     return view.offset * itemsize, size, None if strides == usual else strides
 
 
+def _are_equal(a: Piece, b: Piece) -> bool:
+    """Compare two copies of a slice, which the same program wrote in the same way."""
+    if checksums_prove_equal(a, b):
+        return True
+    if (a.size, a.form) != (b.size, b.form):
+        return False
+    for start in range(0, a.size, _BLOCK):
+        size = min(_BLOCK, a.size - start)
+        ours, theirs = (
+            each.extent.file.read(each.extent.offset + each.offset + start, size) for each in (a, b)
+        )
+        if ours != theirs:
+            return False
+    return True
+
+
 def _as_bytes(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
     data = stream.take(stream.left)
     if stream.verify:
@@ -187,5 +214,8 @@ def _as_bytes(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
     yield np.fromiter([data], object)
 
 
+_AS_BYTES = Form(_as_bytes)
+
+
 def open_catalog(store: Store, location: Location) -> Catalog:
-    return DcpCatalog(store, location.path)
+    return DcpCatalog(store, os.path.dirname(location.path))

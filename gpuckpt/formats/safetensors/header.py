@@ -57,13 +57,17 @@ class Header(NamedTuple):
     size: Column
     corners: list[Any] | None  # of the slices, if it is one of DCP's files
     metadata: dict[str, Any]
+    unsaved: list[
+        str
+    ]  # what DCP lists, with no dtype, for a name that it was told of and not given
 
 
-def read_header(reader: JsonReader, file: File) -> Header:
-    size = int.from_bytes(file.read(0, 8), "little")
+def read_header(reader: JsonReader, file: File, offset: int = 0) -> Header:
+    """`offset` is where the safetensors begin, in a file that has other bytes first."""
+    size = int.from_bytes(file.read(offset, 8), "little")
     if size > MAX_HEADER:
         raise file.error("it is not a safetensors file: its header would exceed the limit")
-    text = file.read(8, size)
+    text = file.read(offset + 8, size)
     if not text.lstrip().startswith(b"{"):
         reader.parse(file, text)  # which says what it is instead
     # Every tensor opens a brace, or else is null.
@@ -72,20 +76,25 @@ def read_header(reader: JsonReader, file: File) -> Header:
         raise file.error(f"its header has {count:,} objects, and the limit is {MAX_TENSORS:,}")
     reader.charge(file, count * _PER_TENSOR)
     try:
-        header = _parse(reader, file, text)
+        header = _parse(reader, file, text, offset + 8 + size)
     except (AttributeError, LookupError, TypeError, msgspec.ValidationError) as error:
         raise file.error(f"its header is malformed ({type(error).__name__}: {error})") from None
     except (RecursionError, ValueError, msgspec.DecodeError) as error:
         raise file.error(f"its JSON is damaged or truncated ({error})") from None
-    _check_layout(header, 8 + size)
+    _check_layout(header, offset + 8 + size)
     return header
 
 
-def _parse(reader: JsonReader, file: File, text: bytes) -> Header:
+def _parse(reader: JsonReader, file: File, text: bytes, base: int) -> Header:
     entries = msgspec.json.decode(text, type=dict[str, _About | None])
     metadata, corners = {}, None
     if entries.pop(METADATA, None):
         metadata = reader.parse(file, bytes(msgspec.json.decode(text, type=_Notes).metadata))
+    unsaved = []
+    if b'""' in text:
+        unsaved = [name for name, about in entries.items() if about and _is_placeholder(about)]
+    for name in unsaved:
+        del entries[name]
     # These describe the file's own layout, so they are not passed on.
     sharding, _ = metadata.pop(SHARDING, None), metadata.pop(VERSION, None)
     if sharding is not None:
@@ -96,10 +105,17 @@ def _parse(reader: JsonReader, file: File, text: bytes) -> Header:
     offsets = [n for pair in msgspec.json.decode(pairs, type=list[tuple[int, int]]) for n in pair]
     if offsets and max(-min(offsets), max(offsets)) >= 1 << 61:
         raise TypeError("an offset is too large")
-    start, stop = (np.array(offsets, np.int64).reshape(-1, 2) + 8 + len(text)).T
+    start, stop = (np.array(offsets, np.int64).reshape(-1, 2) + base).T
     described, kind = numbered([b"\0".join((about.dtype, about.shape)) for about in abouts])
     kinds = [_kind(*each.split(b"\0")) for each in described]
-    return Header(file, list(entries), kinds, kind, start, stop - start, corners, metadata)
+    return Header(file, list(entries), kinds, kind, start, stop - start, corners, metadata, unsaved)
+
+
+def _is_placeholder(about: _About) -> bool:
+    if bytes(about.dtype) != b'""':
+        return False
+    start, stop = msgspec.json.decode(about.data_offsets, type=tuple[int, int])
+    return start == stop
 
 
 def _kind(code: bytes, shape: bytes) -> Kind | CheckpointError:

@@ -18,27 +18,25 @@ from ...catalog import (
     FAULTY,
     PLAIN,
     RAW,
-    STEP,
     UNCHECKED,
     Catalog,
     Extent,
-    Form,
     Kind,
     Piece,
     Pieces,
     Places,
-    Stream,
     Tensors,
     check_shape,
     gather_shards,
 )
-from ...core import geometry
+from ...catalog.base import merged_metadata
+from ...core import geometry, tiling
 from ...core.columns import Column, column, filled
-from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...storage.files import File
 from ...storage.store import Store
 from ..names import RANKED, Location, ranked_name
+from ..nibbles import NIBBLES
 from .bounded_json import JsonReader
 from .header import Header, read_header
 from .shard_sets import omitted_shards, read_index, with_all_ranks
@@ -64,10 +62,13 @@ class SafetensorsCatalog(Catalog):
         """`homes` gives the file that an index names for each tensor."""
         self.path, self.files, self._homes = path, files, homes
         headers, damage = gather_shards(store, path, files, partial(read_header, JsonReader()))
-        self.metadata = _joined_metadata(headers)
+        self.metadata = merged_metadata(
+            (os.path.basename(h.file.path), h.metadata) for h in headers
+        )
         names = self._tabulate(headers)
         broken = {error.file for error in damage}
-        listed = [name for name, home in homes.items() if home not in broken]
+        unsaved = {name for header in headers for name in header.unsaved}
+        listed = [name for name in homes if homes[name] not in broken and name not in unsaved]
         self.names = dict(zip(sorted(dict.fromkeys(names + listed)), itertools.count()))
         # The parts of row r are `_table[_edges[r] : _edges[r + 1]]`.
         rows = self.rows(names)
@@ -78,8 +79,12 @@ class SafetensorsCatalog(Catalog):
 
         self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
         self._teams = {self._team(self._parts(row)) for row in self.names.values() if self._ranks}
-        omitted = omitted_shards(store, path, set(homes.values()))
-        self.damage = [*damage, *self._lost_shards(), *omitted]
+        # DCP writes no file for a rank or a group that has no tensors, so its numbers may skip.
+        self.damage = damage
+        if not all(header.corners for header in headers):
+            self.damage = [*damage, *omitted_shards(store, path, set(homes.values()))]
+        if (skipped := list(self._skipped_numbers())) and (self.damage or self._has_gaps()):
+            self.damage = [*self.damage, *skipped]
 
     def _tabulate(self, headers: Sequence[Header]) -> list[str]:
         """Make a table of each part's file, start, size and kind. Returns the parts' names."""
@@ -170,7 +175,7 @@ class SafetensorsCatalog(Catalog):
             raise CheckpointError(
                 f"{size:,} stored bytes cannot be its 4-bit values", extent.file.path
             )
-        return Piece(extent, 0, size, _NIBBLES)
+        return Piece(extent, 0, size, NIBBLES)
 
     def locate(self, rows: Column, indices: Column) -> Pieces:
         if any(kind.dtype.bits for kind in self.tensors.kinds):
@@ -197,7 +202,13 @@ class SafetensorsCatalog(Catalog):
     def _team(self, parts: Sequence[_Part]) -> frozenset[str]:
         return frozenset(self._ranks[part.file][1] for part in parts if part.file in self._ranks)
 
-    def _lost_shards(self) -> Iterator[CheckpointError]:
+    def _has_gaps(self) -> bool:
+        described = self.describe()
+        kinds = (kind for kind in described.kinds if kind is not FAULTY)
+        faults = (tiling.find_fault(geometry.whole(kind.shape), kind.boxes) for kind in kinds)
+        return any(fault and not fault.covers for fault in faults)
+
+    def _skipped_numbers(self) -> Iterator[CheckpointError]:
         matches = self._ranks.values()
         for group, what, last in [(1, "shard-{:05}-*", 1), (2, "shard-*-model-{:05}-of-*", 3)]:
             present = {int(match[group]) for match in matches}
@@ -214,32 +225,14 @@ class SafetensorsCatalog(Catalog):
             raise CheckpointError(f"its shape cannot be inferred, because of {self.damage[0]}")
         if not (team := self._team(parts)) or parts[0].file not in self._ranks:
             return
-        # Ranks that hold slices of one tensor each write a file for every group of tensors.
+        # A tensor on some of another's ranks lies on a part of their mesh, whose size divides the
+        # mesh's. With any other number of ranks, those that wrote no file for its group had slices.
+        meshes = (other for other in self._teams if team < other and len(other) % len(team))
         _, number, count = self._ranks[parts[0].file].groups()
         written = {match[1] for match in self._ranks.values() if match[2] == number}
-        for lost in (rank for other in self._teams if team < other for rank in other - written):
+        for lost in (rank for mesh in meshes for rank in sorted(mesh - written)):
             name = ranked_name(int(lost), int(number), int(count))
             raise CheckpointError(f"its shape cannot be inferred, because {name} is missing")
-
-
-def _joined_metadata(headers: Sequence[Header]) -> dict[str, Any]:
-    """Merge the shards' metadata. A value that differs from the first is kept as "FILE:KEY"."""
-    joined: dict[str, Any] = {}
-    for header in headers:
-        for key, value in header.metadata.items():
-            if joined.setdefault(key, value) != value:
-                joined[f"{os.path.basename(header.file.path)}:{key}"] = value
-    return joined
-
-
-def _unpack_nibbles(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
-    """Two values share a byte, the first in its low bits."""
-    while stream.left:
-        packed = np.frombuffer(stream.take(min(stream.left, STEP)), np.uint8)
-        yield np.stack([packed & 15, packed >> 4], axis=1).reshape(-1).view(dtype.numpy)
-
-
-_NIBBLES = Form(_unpack_nibbles, fills=True)
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:
