@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ...catalog import decode_name
 from ...pb.graph_pb2 import GraphDef, MetaGraphDef, NodeDef
-from .meta_graph import VARIABLE_OPS
+from .graph import VARIABLE_OPS
 
 _GATHERS = ("Gather", "GatherV2", "ResourceGather")
 _SAVES = ("SaveV2", "SaveSlices")  # their inputs are a path, names, slices, then the tensors

@@ -10,8 +10,8 @@ from ...pb.graph_pb2 import MetaGraphDef, SavedModel
 from ...storage.store import Store
 from ..names import SHARD
 from . import wire
-
-VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+from .graph import VARIABLE_OPS as VARIABLE_OPS
+from .graph import saved_model_of
 
 
 def graph_path(store: Store, path: str) -> str | None:
@@ -23,10 +23,8 @@ def graph_path(store: Store, path: str) -> str | None:
 def _candidates(store: Store, prefix: str) -> Iterator[str]:
     yield prefix + ".meta"
     folder, name = os.path.split(prefix)
-    if name == "variables":
-        is_here = os.path.basename(folder) in ("", ".")
-        above = os.path.join(folder, "..") if is_here else os.path.dirname(folder)
-        yield os.path.join(above, "saved_model.pb")
+    if model := saved_model_of(store, prefix + ".index"):
+        yield model
     elif step := re.fullmatch(r"(.+)-[0-9]+", name):
         # A training loop often writes the graph with its first step alone.
         of_this_run = re.compile(re.escape(step[1]) + r"(-[0-9]+)?\.meta")

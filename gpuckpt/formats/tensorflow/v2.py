@@ -40,7 +40,7 @@ from ...pb import checkpoint_pb2 as pb
 from ...storage.files import LFS_POINTER
 from ...storage.store import Store
 from ..names import MAX_SHARDS, Location, data_paths
-from . import object_graph, slices, wire
+from . import graph, object_graph, slices, wire
 from .entries import Entries
 from .strings import joined_strings, variants
 from .table import Table
@@ -187,4 +187,11 @@ def _swapped_variants(stream: Stream, dtype: DType, count: int) -> Iterator[Host
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:
-    return V2Catalog(store, location.path)
+    """A SavedModel without variables has no bundle, or one with only its object graph."""
+    index = location.path + ".index"
+    catalog = V2Catalog(store, location.path) if store.kind(index) else None
+    is_bare = catalog is None or catalog.names.keys() <= {object_graph.KEY}
+    model = graph.saved_model_of(store, index) if is_bare else None
+    if model and (constants := graph.open_without_variables(store, model)):
+        return constants
+    return catalog or V2Catalog(store, location.path)  # which reports the missing index
