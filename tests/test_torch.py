@@ -186,3 +186,56 @@ def test_nothing_comes_from_cupy_when_torchs_cache_fills_the_card(tmp_path, fake
     assert torch.equal(found["w"], torch.from_numpy(array).to(dtype))
     assert torch.equal(turned["w"], torch.from_numpy(array))
     assert fake.calls["launchKernel"] > 0
+
+
+def packed(codes):
+    return torch.tensor(codes, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+
+
+@pytest.fixture
+def float4_file(tmp_path):
+    import safetensors.torch
+
+    tensor = packed(values("uint8", (6, 300)))
+    safetensors.torch.save_file({"w": tensor}, tmp_path / "m.safetensors")
+    return tmp_path / "m.safetensors", tensor
+
+
+def test_float4_comes_packed(float4_file, place, chunks, tmp_path):
+    path, expected = float4_file
+    assert_same(tensors.unpacked(expected.to(place)), gpuckpt.load(path)["w"])
+    gpuckpt.convert(path, tmp_path / "unpacked")
+    for source in (path, tmp_path / "unpacked"):
+        blank = {"w": torch.empty_like(expected, device="meta")}
+        gpuckpt.torch.restore(blank, source, device=place)
+        loaded = gpuckpt.torch.load(source, device=place)
+        for found in (loaded, dict(gpuckpt.torch.iterate(source, device=place)), blank):
+            assert (found["w"].dtype, found["w"].shape) == (expected.dtype, expected.shape)
+            assert (found["w"].device.type, bits(found["w"])) == (place, bits(expected))
+
+
+def test_float4_is_restored_in_place(float4_file, place, chunks):
+    path, expected = float4_file
+    room = torch.zeros(6, 600, dtype=torch.uint8, device=place)
+    weight = nn.Parameter(room[:, ::2].view(expected.dtype), requires_grad=False)
+    gpuckpt.torch.restore({"w": weight}, path, dry_run=True)
+    assert not room.any()
+    gpuckpt.torch.restore({"w": weight}, path)
+    with torch.inference_mode():
+        served = torch.empty_like(expected, device=place)
+    gpuckpt.torch.restore({"w": served}, path)
+    assert bits(served) == bits(expected)
+    assert bits(room[:, ::2]) == bits(expected)
+    assert not room[:, 1::2].any()
+
+
+def test_rules_count_float4_values_and_not_pairs(tmp_path, place):
+    import safetensors.torch
+
+    path = tmp_path / "m.safetensors"
+    safetensors.torch.save_file({name: packed([[0x21], [0x43]]) for name in "vw"}, path)
+    state = {"t": packed([[0], [0]]).to(place), "part": packed([[0xFF, 0xFF]] * 2).to(place)}
+    rules = [Rule("w", "t", permute=(1, 0)), Rule("v", "part", into="[:, 1:3]")]
+    gpuckpt.torch.restore(state, path, rules, strict=False)
+    assert bits(state["t"]) == b"\x31\x42"
+    assert bits(state["part"]) == b"\x1f\xf2\x3f\xf4"

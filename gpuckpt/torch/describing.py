@@ -8,11 +8,12 @@ import torch
 
 from ..core import aliasing, dtypes, geometry
 from ..core.columns import Column, column, numbered
+from ..core.dtypes import NumpyDType
 from ..core.geometry import Box, Shape
 from ..engine import NEW, Layout
 from ..engine.arrays import broadcast_message, shares_elements
 from ..mapping.feeds import Destinations, Target, Windows
-from . import dtensor, tensors
+from . import dtensor, float4, tensors
 from .tensors import NAMES, Device
 
 
@@ -52,7 +53,7 @@ def plain_parts(state: Mapping[str, Any]) -> list[torch.Tensor]:
         if (
             kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
             or layout != torch.strided
-            or dtype not in NAMES
+            or (dtype not in NAMES and dtype is not float4.PACKED)
             or device.type not in ("cpu", "cuda", "meta")
             or is_lazy_view
         ):
@@ -100,8 +101,13 @@ class Described:
         self.destinations = Destinations(self._names, targets, self._kind, first, branches)
         self.is_meta = np.array([target.blank for target in targets], bool)[self._kind]
 
-    def windows(self, written: Column, device: Device) -> tuple[Windows, list[torch.device]]:
-        """Return memory for the written tensors and for all meta ones, and its devices."""
+    def windows(
+        self, written: Column, device: Device, staging: float4.Staging | None = None
+    ) -> tuple[Windows, list[torch.device]]:
+        """Return memory for the written tensors and for all meta ones, and its devices.
+
+        Packed float4 is written in place only through a `staging`, which the caller commits.
+        """
         is_first = self.destinations.first == np.arange(len(self.parts))
         rows = (written | (self.is_meta & is_first)).nonzero()[0]
         used, kind = numbered(self._kind[rows].tolist())
@@ -112,7 +118,20 @@ class Described:
         addresses[self.is_meta[rows]] = NEW
         self._check(rows, kind, layouts)
         boxes: list[Box] = [k.share.box if k.share else geometry.whole(k.shape) for k in kinds]
+        for number, each in enumerate(kinds):
+            if each.dtype is float4.PACKED:
+                *outer, (start, stop) = boxes[number]
+                boxes[number] = (*outer, (2 * start, 2 * stop))
+                shape = float4.values_in(each.shape)
+                layouts[number] = Layout.dense(layouts[number].device, shape, layouts[number].dtype)
+                staged = (kind == number) & (addresses != NEW)
+                addresses[staged] = [self._staged(row, staging) for row in rows[staged].tolist()]
         return Windows(rows, kind, addresses, boxes, layouts), list(dict.fromkeys(places))
+
+    def _staged(self, row: int, staging: float4.Staging | None) -> int:
+        if staging is None:
+            raise TypeError(f"{self._names[row]!r} is packed float4, which this call cannot fill")
+        return staging.address_for(self.parts[row])
 
     def _check(self, rows: Column, kind: Column, layouts: Sequence[Layout]) -> None:
         for number, layout in enumerate(layouts):
@@ -130,10 +149,16 @@ class Described:
             raise ValueError(f"the storage of {name!r} has been freed or shrunk")
 
 
+def _numpy_type(kind: _Kind) -> NumpyDType:
+    is_packed = kind.dtype is float4.PACKED
+    return (tensors.FLOAT4 if is_packed else dtypes.BY_NAME[NAMES[kind.dtype]]).numpy
+
+
 def _target(kind: _Kind) -> Target:
     shape = kind.share.shape if kind.share else kind.shape
-    dtype = dtypes.BY_NAME[NAMES[kind.dtype]].numpy
-    return Target(shape, dtype, kind.device.type == "meta", kind.unsaved, kind.unsaved)
+    if kind.dtype is float4.PACKED:
+        shape = float4.values_in(shape)
+    return Target(shape, _numpy_type(kind), kind.device.type == "meta", kind.unsaved, kind.unsaved)
 
 
 def _place(kind: _Kind, device: Device) -> torch.device:
@@ -143,7 +168,7 @@ def _place(kind: _Kind, device: Device) -> torch.device:
 
 
 def _layout(kind: _Kind, place: torch.device) -> Layout:
-    device, dtype = tensors.engine_device(place), dtypes.BY_NAME[NAMES[kind.dtype]].numpy
+    device, dtype = tensors.engine_device(place), _numpy_type(kind)
     if kind.device.type == "meta":
         return Layout.dense(device, kind.shape, dtype)
     return Layout(device, kind.shape, tuple(step * dtype.itemsize for step in kind.strides), dtype)

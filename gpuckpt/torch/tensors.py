@@ -14,16 +14,18 @@ from ..core.dtypes import HostArray, NumpyDType
 from ..core.errors import DeviceError
 from ..devices import HOST
 from ..devices.base import Allocator, Spec
+from . import float4
 
 Device = str | int | torch.device
 
-# torch has names for the types under 8 bits, but no layout for them that matches.
+# Of the types under 8 bits, torch has a layout only for float4, which crosses through `float4`.
 TORCH_TYPES: dict[str, torch.dtype] = {
     dtype.name: getattr(torch, dtype.name)
     for dtype in dtypes.TABLE
     if not dtype.bits and not dtype.held_as and hasattr(torch, dtype.name)
 }
 NAMES = {torch_type: name for name, torch_type in TORCH_TYPES.items()}
+FLOAT4 = dtypes.BY_NAME["float4_e2m1fn"]
 
 
 def choose_device(device: Device) -> torch.device:
@@ -80,15 +82,35 @@ def cast_of(dtype: torch.dtype | str | None) -> NumpyDType | None:
 
 @cache
 def torch_type(dtype: NumpyDType) -> torch.dtype | None:
-    return TORCH_TYPES.get(dtypes.from_numpy(dtype).name)
+    """Return the dtype in which torch allocates the engine's results."""
+    stored = dtypes.from_numpy(dtype)
+    return float4.UNPACKED if stored is FLOAT4 else TORCH_TYPES.get(stored.name)
 
 
 def wrapped(result: Any) -> Any:
     """Return one of the engine's results as a tensor, if torch has a dtype for it."""
-    if isinstance(result, torch.Tensor) or (native := torch_type(result.dtype)) is None:
+    if isinstance(result, torch.Tensor):
+        return _packed(result.view(torch.uint8)) if result.dtype is float4.UNPACKED else result
+    if (native := torch_type(result.dtype)) is None:
         return result
     array: HostArray = result
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
+    if native is float4.UNPACKED:
+        return _packed(torch.from_numpy(array.view("u1")))
     # numpy and torch do not exchange bfloat16 or float8, so those cross as integers.
     return torch.from_numpy(array.view("i2" if array.itemsize == 2 else "i1")).view(native)
+
+
+def _packed(values: torch.Tensor) -> Any:
+    """float4 with an odd last axis has no form in torch, so it stays a numpy array."""
+    if float4.can_pack(tuple(values.shape)):
+        return float4.pack(values)
+    return values.cpu().numpy().view(FLOAT4.numpy)
+
+
+def unpacked(tensor: torch.Tensor) -> HostArray:
+    """Return a `float4_e2m1fn_x2` tensor of any device as an array, its last axis doubled."""
+    on_host = tensor.detach().view(torch.uint8).cpu()
+    array: HostArray = float4.unpack(on_host).numpy().view(FLOAT4.numpy)
+    return array
