@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api.checkpoint import Checkpoint, TensorInfo, load, open
+from .api.checkpoint import Checkpoint, TensorInfo, join, load, open
 from .core.errors import CheckpointError, DeviceError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "TensorInfo",
     "convert",
     "iterate",
+    "join",
     "load",
     "open",
     "restore",

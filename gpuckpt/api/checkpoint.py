@@ -1,9 +1,9 @@
-"""The public way to read: `open`, `load` and `Checkpoint`."""
+"""The public way to read: `open`, `join`, `load` and `Checkpoint`."""
 
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -108,8 +108,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def close(self) -> None:
         """Release the files. The metadata stays available."""
         self._closed = True
-        for file in self._catalog.files:
-            file.close()
+        self._catalog.close()
 
     @releases_on_error
     def read(
@@ -208,7 +207,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
             raise error.at(self.path, name) from None
 
 
-Readable: TypeAlias = Path | Checkpoint
+Files: TypeAlias = Sequence[Path | Checkpoint]
+Readable: TypeAlias = Path | Checkpoint | Files
 
 
 def catalog_of(checkpoint: Checkpoint) -> Catalog:
@@ -231,16 +231,58 @@ def reading(path: Readable, storage_options: Mapping[str, Any] | None = None) ->
 
 
 @releases_on_error
-def open(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Checkpoint:
+def open(
+    path: Path | Files, *, constants: bool = False, storage_options: Mapping[str, Any] | None = None
+) -> Checkpoint:
     """Open a checkpoint, reading only its metadata.
 
     >>> with gpuckpt.open("model.ckpt") as ckpt:
     ...     print(ckpt["emb"].shape)
 
-    `path` is the checkpoint's prefix, any of its files, or its folder. For a URL,
-    `storage_options` go to fsspec.
+    `path` is the checkpoint's prefix, any of its files, or its folder, or a list of checkpoints
+    that hold different tensors. `constants` adds a SavedModel's constants to its variables. For a
+    URL, `storage_options` go to fsspec.
     """
-    return Checkpoint(formats.open_catalog(os.fsdecode(path), storage_options))
+    if isinstance(path, list | tuple):
+        from .joining import of_list
+
+        catalog = of_list(_members(path), storage_options)
+    else:
+        catalog = formats.open_catalog(os.fsdecode(path), storage_options)  # type: ignore[arg-type]
+    if constants:
+        from .joining import with_constants
+
+        catalog = with_constants(catalog)
+    return Checkpoint(catalog)
+
+
+@releases_on_error
+def join(
+    files: Path | Files,
+    axes: Mapping[str, int] | Path,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    r"""Open the files of tensor-parallel or pipeline ranks as one sliced checkpoint.
+
+    >>> ckpt = gpuckpt.join("consolidated.*.pth", {r".*\.wq\.weight": 0, r".*\.wo\.weight": 1})
+
+    `files` is a list, in the ranks' order, or a pattern, whose matches are taken in numeric order.
+    `axes`, or the TOML file that it names, maps regular expressions for whole names to the axis
+    that the ranks cut. Every other tensor must be equal in all the files that hold it.
+    """
+    from .joining import of_ranks
+
+    given = os.fsdecode(files) if isinstance(files, str | os.PathLike) else _members(files)
+    return Checkpoint(of_ranks(given, axes, storage_options))
+
+
+def _members(files: Files) -> list[str | Catalog]:
+    if not isinstance(files, Sequence):
+        raise TypeError(f"give a pattern or a list in order, not a {type(files).__name__}")
+    return [
+        catalog_of(each) if isinstance(each, Checkpoint) else os.fsdecode(each) for each in files
+    ]
 
 
 @releases_on_error

@@ -13,6 +13,7 @@ from ..core.dtypes import cast_target
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
 from ..engine import Progress
 from ..formats.metadata import checked, significant
+from ..formats.tensorflow.graph import weights_beside
 from ..formats.tensorflow.object_graph import KEY
 from ..formats.tensorflow.object_graph_writer import attribute_of
 from ..mapping.contents import Contents
@@ -24,6 +25,11 @@ from . import refusals, writing
 from .checkpoint import Path, Readable, reading
 from .graph_following import describes_objects, graph_for, has_graph
 from .saving import source_of
+
+_CONSTANT = (
+    "saved_model.pb holds it as a constant; to keep it, give --constants, or convert "
+    "gpuckpt.open(path, constants=True)"
+)
 
 
 @releases_on_error
@@ -91,6 +97,7 @@ def convert(
             metadata = significant(catalog.metadata)
             if error := refusals.of_metadata(writer, metadata, catalog.path):
                 raise error
+        report.skipped |= dict.fromkeys(weights_beside(catalog), _CONSTANT)
         inferred = catalog.is_inferred
         report.inferred = [name for name, own in report.restored.items() if any(map(inferred, own))]
         report.destination = str(writer)

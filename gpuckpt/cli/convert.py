@@ -2,7 +2,7 @@
 
 import argparse
 
-from .terminal import OK, add_casting, add_filters, add_path, progress_bar
+from .terminal import OK, add_casting, add_filters, add_path, opened, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     from ..api.converting import convert
 
     same = ("format", "shards", "overwrite", "include", "exclude", "drop_optimizer", "dry_run")
-    with progress_bar("convert") as progress:
+    with opened(arguments, "source") as source, progress_bar("convert") as progress:
         report = convert(
-            arguments.source,
+            source,
             arguments.destination,
             arguments.rules,
             arguments.dtype,

@@ -6,19 +6,29 @@ from collections.abc import Iterator, Mapping
 
 from ..api import checkpoint
 from ..api.comparing import compare
+from ..api.plain_entries import plain_of
 from ..catalog.sources import Source, reporting
 from ..core.errors import printable
 from ..core.text import counted
 from ..engine import Progress
 from ..formats.metadata import significant
-from .terminal import FOUND, OK, add_filters, add_path, progress_bar, without_secrets
+from .terminal import (
+    FOUND,
+    OK,
+    add_filters,
+    add_path,
+    opened,
+    progress_bar,
+    shortened,
+    without_secrets,
+)
 
 _WIDEST = 60  # characters of a metadata value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_path(parser, "a")
-    add_path(parser, "b")
+    add_path(parser, "b", suffix="-b")
     add_filters(parser, rules_apply_to="a")
     parser.add_argument("--atol", type=_tolerance, default=0.0, help="absolute tolerance")
     parser.add_argument("--rtol", type=_tolerance, default=0.0, help="tolerance relative to b")
@@ -42,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ..mapping.rules import as_rules
 
     patterns = arguments.include, arguments.exclude
-    with checkpoint.reading(arguments.a) as first, checkpoint.reading(arguments.b) as second:
+    with opened(arguments, "a") as one, opened(arguments, "b") as another:
+        first, second = checkpoint.catalog_of(one), checkpoint.catalog_of(another)
         made, other = (
             Contents(Matches(first, as_rules(arguments.rules))),
             Contents(Matches(second, ())),
@@ -90,7 +101,24 @@ def _changes(a: Mapping[str, str], b: Mapping[str, str]) -> Iterator[str]:
 def _shown(value: str | None) -> str:
     if value is None:
         return "nothing"
-    return f"'{value}'" if len(value) <= _WIDEST else f"'{value[:_WIDEST]}...'"
+    return f"'{shortened(value, _WIDEST)}'"
+
+
+def _as_values(a: Source, b: Source, arguments: argparse.Namespace) -> tuple[str, bool] | None:
+    """Compare two of DCP's entries, if they hold plain values. Equal ones give an empty text."""
+    if a.shape or not (a.dtype.numpy.hasobject and b.dtype.numpy.hasobject):
+        return None
+    old, new = plain_of(a.fetch(()).item()), plain_of(b.fetch(()).item())
+    if not old or not new:
+        return None
+    if str(old) == str(new):
+        return "", False
+    text = f"{shortened(str(old), _WIDEST)} became {shortened(str(new), _WIDEST)}"
+    if type(old.value) is type(new.value) is float:
+        gap = abs(old.value - new.value)
+        if math.isfinite(gap) and gap <= arguments.atol + arguments.rtol * abs(new.value):
+            return f"within tolerance; {text}", False
+    return text, True
 
 
 def _findings(
@@ -113,6 +141,11 @@ def _findings(
             yield name, f"dtype {left.dtype.name} became {right.dtype.name}", True
         if left.shape != right.shape:
             yield name, f"shape {list(left.shape)} became {list(right.shape)}", True
+            continue
+        if outcome := _as_values(left, right, arguments):
+            text, counts = outcome
+            if text:
+                yield name, text, counts
             continue
         found = compare(left, right, arguments.atol, arguments.rtol)
         parts = ["within tolerance"]

@@ -7,7 +7,7 @@ from .. import devices
 from ..api import checkpoint
 from ..core.dtypes import Array
 from ..core.text import counted, size_text
-from .terminal import OK, add_casting, add_path, note_inferred, progress_bar
+from .terminal import OK, add_casting, add_path, note_inferred, opened, progress_bar
 from .verify import note_mixing
 
 
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = devices.choose(arguments.device).name  # starts CUDA before the clock does
     with progress_bar("load") as progress:
         start = time.perf_counter()
-        with checkpoint.open(arguments.path) as ckpt:
+        with opened(arguments) as ckpt:
             names, verify = arguments.names or None, not arguments.no_verify
             catalog = checkpoint.catalog_of(ckpt)
             tensors = ckpt.load(

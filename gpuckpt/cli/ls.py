@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..api import checkpoint
 from ..api.checkpoint import TensorInfo
-from ..core.errors import printable
+from ..api.plain_entries import Plain, plain_entries
+from ..catalog import Catalog
+from ..core.errors import CheckpointError, printable
 from ..core.text import counted, size_text, table
+from ..formats.tensorflow.graph import weights_beside
 from ..formats.tensorflow.object_graph import VALUE_SUFFIX
-from .terminal import FOUND, OK, add_path, complain
+from .terminal import FOUND, OK, add_path, complain, opened, shortened
 
 if TYPE_CHECKING:
     from ..tf.variables import GraphVariable
@@ -32,28 +35,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     variables: dict[str, GraphVariable] = {}
-    with checkpoint.open(arguments.path) as ckpt:
+    with opened(arguments) as ckpt:
         infos, problems = ckpt.survey()
+        catalog = checkpoint.catalog_of(ckpt)
+        values = plain_entries(catalog, [info.name for info in infos])
+        constants = _constants(catalog, problems)
         if arguments.graph:
             from ..tf.variables import graph_variables
 
-            variables = graph_variables(checkpoint.catalog_of(ckpt))
+            variables = graph_variables(catalog)
     if arguments.json:
-        tensors = [_record(info) for info in infos]
+        tensors = [_record(info, values.get(info.name)) for info in infos]
         for record in tensors if arguments.graph else ():
             variable = variables.get(record["name"])
             record["graph"] = variable and variable._asdict()
         about = {"path": ckpt.path, "format": ckpt.format, "metadata": ckpt.metadata}
-        print(json.dumps({**about, "tensors": tensors}))
+        beside = {"constants": constants} if constants else {}
+        print(json.dumps({**about, **beside, "tensors": tensors}))
     else:
-        cells = [_cells(info, variables.get(info.name)) for info in infos]
+        cells = [_cells(info, variables.get(info.name), values.get(info.name)) for info in infos]
         rows = (
             _tree(infos, cells) if arguments.tree else [(i.name, *c) for i, c in zip(infos, cells)]
         )
         notes = "notes" if any(row[-1] for row in cells) else ""
         print(table([("name", "dtype", "shape", "size", "slices", notes), *rows], right=(3, 4)))
         for key, value in ckpt.metadata.items():
-            print(printable(f"metadata {key} = {_shortened(str(value))}"))
+            print(printable(f"metadata {key} = {shortened(str(value), _WIDEST)}"))
+        for name in constants:
+            print(printable(f"constant {name}"))
+        if constants:
+            count = counted(len(constants), "large constant")
+            print(f"{count} in saved_model.pb, which --constants adds to the tensors")
         size = size_text(sum(_size(info) or 0 for info in infos))
         print(f"{counted(len(infos), 'tensor')}, {size}, in {printable(ckpt.path)} ({ckpt.format})")
     for problem in problems:
@@ -61,15 +73,26 @@ def run(arguments: argparse.Namespace) -> int:
     return FOUND if problems else OK
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _WIDEST else text[:_WIDEST] + "..."
+def _constants(catalog: Catalog, problems: list[CheckpointError]) -> list[str]:
+    try:
+        return weights_beside(catalog)
+    except CheckpointError as error:  # the variables can still be listed
+        problems.append(error)
+        return []
+
+
+def _as_json(plain: Plain) -> Any:
+    try:
+        return json.loads(json.dumps(plain.value, allow_nan=False))
+    except (TypeError, ValueError):  # JSON has no bytes and no infinity
+        return str(plain)
 
 
 def _size(info: TensorInfo) -> int | None:
     return None if info.dtype.hasobject else info.nbytes
 
 
-def _record(info: TensorInfo) -> dict[str, Any]:
+def _record(info: TensorInfo, plain: Plain | None) -> dict[str, Any]:
     return {
         "name": info.name,
         "dtype": info.stored_dtype,
@@ -80,13 +103,18 @@ def _record(info: TensorInfo) -> dict[str, Any]:
         "aliases": info.aliases,
         "is_optimizer_slot": info.is_optimizer_slot,
         "shape_is_inferred": info.shape_is_inferred,
+        **({"value": _as_json(plain)} if plain else {}),
     }
 
 
-def _cells(info: TensorInfo, variable: "GraphVariable | None") -> tuple[object, ...]:
+def _cells(
+    info: TensorInfo, variable: "GraphVariable | None", plain: Plain | None
+) -> tuple[object, ...]:
     size = _size(info)
     shown = "-" if size is None else size_text(size)
-    notes = "; ".join(_notes(info, variable))
+    notes = (
+        f"value {shortened(str(plain), _WIDEST)}" if plain else "; ".join(_notes(info, variable))
+    )
     return info.stored_dtype, list(info.shape), shown, len(info.slices), notes
 
 

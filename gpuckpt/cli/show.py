@@ -7,12 +7,13 @@ import re
 import numpy as np
 
 from ..api import checkpoint
+from ..api.plain_entries import plain_of
 from ..api.summary import summarize
 from ..catalog.sources import Source, reporting
 from ..core import geometry, regions
 from ..core.errors import CheckpointError, printable
 from ..core.text import counted, size_text, table
-from .terminal import FOUND, OK, add_path, complain, progress_bar
+from .terminal import FOUND, OK, add_path, complain, opened, progress_bar
 from .tiling import draw
 
 _FEW, _MANY = 64, 4096  # values to show unasked, and of a region
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     name = arguments.name
     rule = Rule(re.escape(name), region=arguments.region)
-    with checkpoint.open(arguments.path) as ckpt:
+    with opened(arguments) as ckpt:
         info, catalog = ckpt[name], checkpoint.catalog_of(ckpt)
         regions.resolve(arguments.region, info.shape)  # a wrong region is not damage
         size = "" if info.dtype.hasobject else f", {size_text(info.nbytes)}"
@@ -59,6 +60,8 @@ def _values(source: Source, most: int) -> str:
         return "no values"
     corner = geometry.whole(tuple(shape))
     array = source.fetch(corner)
+    if array.dtype.hasobject and not shape and (plain := plain_of(array.item())):
+        return printable(f"value {plain}")
     if array.dtype.kind not in "biufcO" or array.dtype.isbuiltin != 1:
         array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
     text = np.array2string(array, 100, 5, threshold=most, formatter={"object": _short})

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
+from ..api import checkpoint
 from ..catalog import Catalog
 from ..core.dtypes import FLOATS
 from ..core.errors import printable
@@ -20,8 +21,42 @@ _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:]*:(?![0-9]+/)[^\s?]*@|[^/]*@)")
 _QUERY = re.compile(r"(://\S*?)(?<!\?)[?#](?!\?)\S*?(?=['\":,;)]*(?:\s|$))")
 
 
-def add_path(parser: argparse.ArgumentParser, name: str = "path") -> None:
+def add_path(parser: argparse.ArgumentParser, name: str = "path", suffix: str = "") -> None:
+    """Add a checkpoint, and the options for opening it. Those of a second one have a `suffix`."""
     parser.add_argument(name, help="a checkpoint's prefix, file or folder, or a URL of one")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument(
+        f"--axes{suffix}",
+        dest=f"{name}_axes",
+        action="append",
+        metavar="FILE|REGEX=AXIS",
+        help=f"take '{name}' as a quoted pattern of ranks' files, and join them (repeatable)",
+    )
+    ways.add_argument(
+        f"--constants{suffix}",
+        dest=f"{name}_constants",
+        action="store_true",
+        help=f"add the constants of the SavedModel '{name}' to its variables",
+    )
+
+
+def opened(arguments: argparse.Namespace, name: str = "path") -> checkpoint.Checkpoint:
+    """Open the checkpoint that `add_path` added."""
+    given = vars(arguments)
+    if not given[f"{name}_axes"]:
+        return checkpoint.open(given[name], constants=given[f"{name}_constants"])
+    from ..api.joining import read_axes
+
+    axes: dict[str, int] = {}
+    for text in given[f"{name}_axes"]:
+        entry = re.fullmatch(r"(.*)=(-?[0-9]+)", text, re.DOTALL)
+        for pattern, axis in ({entry[1]: int(entry[2])} if entry else read_axes(text)).items():
+            axes.setdefault(pattern, axis)
+    return checkpoint.join(given[name], axes)
+
+
+def shortened(text: str, widest: int) -> str:
+    return text if len(text) <= widest else text[:widest] + "..."
 
 
 def add_filters(parser: argparse.ArgumentParser, rules_apply_to: str = "the source") -> None:

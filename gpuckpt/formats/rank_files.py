@@ -1,0 +1,98 @@
+"""Finds the files of a job's ranks, puts them in order, and sees whether one is missing."""
+
+import itertools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..catalog import Catalog
+from ..core.errors import CheckpointError, NotFoundError, listed
+from ..storage.connect import store_of
+from . import open_catalog
+from .names import RANKED, SAFETENSORS, Location, usual_names
+from .safetensors import reader
+
+Numbers = tuple[int, ...]
+
+_NUMBER = re.compile(r"([0-9]+)")
+_COUNTS_FROM_ZERO = re.compile(r"(rank|consolidated)[-_.]?$")
+_OF = re.compile(r"[-_]of[-_]")
+
+
+def matching(pattern: str, options: Mapping[str, Any] | None) -> tuple[str, list[str]]:
+    """Return a pattern without its secrets, and what opens its matches, in numeric order."""
+    store, pattern = store_of(pattern, options, usual_names())
+    if not store.can_list:
+        raise NotFoundError("the server cannot list files; give a list of their URLs", pattern)
+    matches = [pattern] if store.kind(pattern) else store.glob(os.path.expanduser(pattern))
+    if not matches:
+        raise NotFoundError("no file matches this pattern", pattern)
+    matches.sort(key=lambda path: (_words(path), _numbers(path)))
+    return pattern, list(map(store.spelled, matches))
+
+
+def open_rank(path: str, options: Mapping[str, Any] | None) -> Catalog:
+    """Open what one rank saved. A safetensors file stands alone, whatever set its name suggests."""
+    store, public = store_of(path, options, usual_names())
+    if not public.endswith(SAFETENSORS) or RANKED.fullmatch(os.path.basename(public)):
+        return open_catalog(path, options)
+    public = os.path.expanduser(public)
+    if store.kind(public) != "file":
+        return open_catalog(path, options)
+    catalog = reader.open_catalog(store, Location("safetensors", public, (public,)))
+    catalog.store = store
+    return catalog
+
+
+def check_numbering(paths: Sequence[str], pattern: str | None) -> list[Numbers] | None:
+    """Raise if numbers show a missing file. Returns them, if the paths differ in nothing else.
+
+    A pattern's numbers count from 0. A list may begin anywhere, unless they are called ranks.
+    """
+    words = _words(paths[0])
+    if any(_words(path) != words for path in paths):
+        if pattern is None:
+            return None
+        cause = f"it matches {listed(paths)}, which differ in more than numbers"
+        raise NotFoundError(f"{cause}; narrow it, or give the files as a list", pattern)
+    numbers = list(map(_numbers, paths))
+    digits = _NUMBER.findall(paths[0])
+    columns = list(zip(*numbers))
+    # A number may be repeated, as in rank3/model_3.pt, so equal columns count once.
+    expected: dict[Numbers, range] = {}
+    for field, column in enumerate(columns):
+        first, last = min(column), max(column)
+        is_rank = _COUNTS_FROM_ZERO.search(words[field])
+        # A number that is the same everywhere is a choice, unless a wildcard found it.
+        is_wild = pattern is not None and words[field][-4:] + digits[field] not in pattern
+        has_count = field + 1 < len(columns) and _OF.fullmatch(words[field + 1])
+        if has_count and (first < last or is_wild):
+            first = min(first, 1)
+            last = max(last, first + numbers[0][field + 1] - 1)
+        elif (is_rank and is_wild) or (first < last and (is_rank or pattern)):
+            first = 0
+        # More numbers than there are files are not needed to find a gap.
+        span = range(first, min(last, first + len(paths)) + 1)
+        if len(span) > 1:
+            expected[column] = max(span, expected.get(column, span), key=len)
+    present = set(zip(*expected)) or {()}
+    absent = (each for each in itertools.product(*expected.values()) if each not in present)
+    if lost := next(absent, None):
+        chosen = dict(zip(expected, lost))
+        lost = tuple(chosen.get(column, column[0]) for column in columns)
+        spelled = (f"{n:0{len(old) if old[0] == '0' else 1}}" for n, old in zip(lost, digits))
+        raise CheckpointError(
+            "the file is missing, which leaves a gap in the numbering; copy every rank's file, or, "
+            "if none was saved under this name, join a list of open checkpoints",
+            "".join(word + number for word, number in zip(words, [*spelled, ""])),
+        )
+    return numbers
+
+
+def _words(path: str) -> list[str]:
+    return _NUMBER.split(path)[::2]
+
+
+def _numbers(path: str) -> Numbers:
+    return tuple(map(int, _NUMBER.findall(path)))
