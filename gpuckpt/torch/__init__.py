@@ -1,27 +1,40 @@
-"""Restores into PyTorch modules and state dicts, and loads native tensors."""
+"""Restores into PyTorch modules and state dicts, and loads and saves native tensors."""
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..api import iterating, loading, restoring
-from ..api.checkpoint import Readable, reading
+from ..api.checkpoint import Path, Readable, reading
 from ..api.loading import Names
+from ..api.writing import Writer
 from ..core.errors import releases_on_error
-from ..core.nesting import empty_branches
+from ..core.nesting import empty_branches, flatten
 from ..engine import NEW, Progress
+from ..formats.metadata import checked
 from ..mapping.assignment import Assignment
 from ..mapping.report import Report
 from ..mapping.rules import Rules
-from . import dtensor, models, tensors
+from . import dtensor, models, saving, tensors
 from .describing import Described, identity, plain_parts
 from .extra_state import ExtraState
 from .tensors import Device
 
-__all__ = ["iterate", "load", "restore"]
+if TYPE_CHECKING:
+    from .reader import Reader
+
+__all__ = ["Reader", "iterate", "load", "restore", "save"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Reader":  # its base class takes a second to import
+        from .reader import Reader
+
+        return Reader
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @releases_on_error
@@ -69,6 +82,35 @@ def iterate(
     )
 
 
+def save(
+    path: Path,
+    model: models.Model,
+    format: str | None = None,
+    *,
+    partitions: Mapping[str, Sequence[int]] | None = None,
+    shards: int = 1,
+    overwrite: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write a module or a state dict, from any device; see `gpuckpt.save`.
+
+    >>> gpuckpt.torch.save("out/model.safetensors", model)
+
+    Nested keys are joined by ".". In safetensors, tied weights are written under their first name,
+    and the metadata maps each other name to that one.
+    """
+    writer = Writer(path, format, shards, overwrite)
+    is_module = isinstance(model, torch.nn.Module)
+    state = model.state_dict() if isinstance(model, torch.nn.Module) else flatten(model, ".")
+    sources = [saving.source_of(name, value) for name, value in state.items()]
+    # A module makes its views again, but whoever loads a plain dict expects each of its entries.
+    tied = saving.ties(state, is_module) if writer.files.format == "safetensors" else {}
+    metadata = tied | ({} if metadata is None else checked(metadata))
+    written = [source for source in sources if source.name not in tied]
+    writer.write(written, partitions or {}, metadata, progress)
+
+
 @releases_on_error
 def restore(
     model: models.Model,
@@ -111,9 +153,7 @@ def restore(
             assignment = Assignment(matches, described.destinations, strict)
             windows, places = described.windows(assignment.written, device)
             restoring.check_apart(assignment, windows)
-            for place in places:
-                if place.type == "cuda":  # an initialiser may still be running, on any stream
-                    torch.cuda.synchronize(place)
+            models.wait_for(places)
         if dry_run:
             return assignment.report.finished(start, dry_run)
         parts, values = described.parts, list(state.values())

@@ -1,6 +1,6 @@
 """Finds the tensors of a module or a state dict, and replaces its meta ones."""
 
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 import torch
@@ -55,6 +55,13 @@ def _check_replaceable(state: Mapping[str, Any], live: Mapping[str, torch.Tensor
             f"{listed(names)} are on the meta device, and the module and its state dict hold "
             "them as different views, so they cannot be filled; build that module on a real device"
         )
+
+
+def wait_for(places: Iterable[torch.device]) -> None:
+    """Wait before writing into a model, as an initialiser may still be running on any stream."""
+    for place in places:
+        if place.type == "cuda":
+            torch.cuda.synchronize(place)
 
 
 def check_materialised(model: Model) -> None:

@@ -1,0 +1,272 @@
+"""`gpuckpt.torch.Reader`, beside DCP's own reader."""
+
+import dataclasses
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.testing._internal.two_tensor import TwoTensor
+
+import gpuckpt
+from gpuckpt import CheckpointError
+from gpuckpt.torch import Reader
+from tests.ranks import on_ranks
+from tests.support import flip
+from tests.test_torch import bits, lent, place  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+TABLE = torch.arange(35.0).reshape(5, 7)
+
+
+def failure(state, reader, planner=None):
+    """Return the error that DCP has wrapped."""
+    with pytest.raises(dcp.CheckpointException) as raised:
+        dcp.load(state, storage_reader=reader, planner=planner)
+    return next(iter(raised.value.failures.values()))[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_fills_any_strides_as_the_default_reader_does(tmp_path, place, chunks, seed):  # noqa: F811
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    floats = [torch.float32, torch.bfloat16, torch.float16]
+    saved, rooms = {}, {}
+    for name in map(str, range(12)):
+        shape = [draw.choice([0, 1, 2, 5, 9, 13, 16]) for _ in range(draw.randrange(4))]
+        dtype = draw.choice([*floats, torch.int64, torch.bool, torch.float8_e4m3fn])
+        saved[name] = (torch.randn(shape) * 9).to(dtype)
+        order = draw.sample(range(len(shape)), len(shape))
+        rooms[name] = shape, order, draw.choice(floats) if dtype in floats else dtype
+    dcp.save({"model": saved, "step": 7, "names": ["a", "b"]}, checkpoint_id=tmp_path)
+
+    def loaded(reader):
+        whole, views = {}, {}
+        for name, (shape, order, dtype) in rooms.items():
+            whole[name] = torch.ones([2 * shape[axis] for axis in order], dtype=dtype, device=place)
+            spaced = whole[name][(slice(1, None, 2),) * len(shape)]
+            views[name] = spaced.permute([order.index(axis) for axis in range(len(shape))])
+        state = {"model": views, "step": 0, "names": []}
+        dcp.load(state, storage_reader=reader)
+        return state | {"model": {name: bits(tensor) for name, tensor in whole.items()}}
+
+    assert loaded(Reader(tmp_path)) == loaded(FileSystemReader(tmp_path))
+
+
+@pytest.mark.parametrize("format", ["tf", "tf-v1", "safetensors"])
+def test_other_formats_and_reuse(tmp_path, format):
+    cuts = None if format == "safetensors" else {"m.w": (2, 3)}
+    for step in (1, 2):
+        gpuckpt.torch.save(
+            tmp_path / str(step), {"m": {"w": TABLE * step}}, format, partitions=cuts
+        )
+    reader, state = Reader(tmp_path / "1"), {"m": {"w": torch.zeros(5, 7)}}
+    for step, other in ((1, None), (1, None), (2, tmp_path / "2")):
+        state["m"]["w"].zero_()
+        dcp.load(state, checkpoint_id=other, storage_reader=reader)
+        assert torch.equal(state["m"]["w"], TABLE * step)
+
+
+def test_an_open_checkpoint_stays_open_and_its_plain_values_are_offered(tmp_path):
+    gpuckpt.torch.save(tmp_path / "m", {"w": TABLE})
+    with gpuckpt.open(tmp_path / "m") as checkpoint:
+        checkpoint._catalog.metadata = {"run.betas": (0.9, 0.99)}
+        state = {"w": torch.zeros(5, 7), "run": {"betas": None}}
+        dcp.load(state, storage_reader=Reader(checkpoint))
+        assert state["run"] == {"betas": (0.9, 0.99)}
+        assert np.array_equal(checkpoint.read("w"), state["w"])
+
+
+class Scratch(DefaultLoadPlanner):
+    """Has every tensor read into one buffer, from which it takes twice the values."""
+
+    buffer = torch.zeros(5, 7, dtype=torch.float64)
+
+    def resolve_tensor(self, item):
+        return self.buffer
+
+    def commit_tensor(self, item, tensor):
+        super().resolve_tensor(item).copy_(2 * tensor)
+
+
+class Rows(DefaultLoadPlanner):
+    """Asks for each row apart, under another name and `shift` rows further on."""
+
+    shift = 0
+
+    def create_local_plan(self):
+        self.state_dict = {"w": self.state_dict["renamed"]}
+        plan = super().create_local_plan()
+        items = [
+            dataclasses.replace(
+                plan.items[0],
+                storage_offsets=(row + self.shift, 0),
+                dest_offsets=(4 - row, 0),
+                lengths=(1, 7),
+            )
+            for row in range(5)
+        ]
+        return dataclasses.replace(plan, items=items)
+
+
+def test_custom_planners(tmp_path, chunks):
+    saved = {name: TABLE + number for number, name in enumerate("wxyz")}
+    dcp.save(saved, checkpoint_id=tmp_path)
+    state = {name: torch.zeros(5, 7) for name in saved}
+    dcp.load(state, storage_reader=Reader(tmp_path), planner=Scratch())
+    assert all(torch.equal(state[name], 2 * saved[name]) for name in saved)
+    state, planner = {"renamed": torch.zeros(5, 7)}, Rows()
+    dcp.load(state, storage_reader=Reader(tmp_path), planner=planner)
+    assert torch.equal(state["renamed"], TABLE.flip(0))
+    planner.shift = 1
+    assert "'w': the planner asks for" in str(failure(state, Reader(tmp_path), planner))
+
+
+def test_a_subclass_is_filled_by_its_own_copy(tmp_path):
+    dcp.save({"w": TABLE, "x": TABLE}, checkpoint_id=tmp_path)
+    state = {"w": TwoTensor(torch.zeros(5, 7), torch.zeros(5, 7)), "x": torch.zeros(5, 7)}
+    dcp.load(state, storage_reader=Reader(tmp_path))
+    assert all(torch.equal(t, TABLE) for t in (state["w"].a, state["w"].b, state["x"]))
+
+
+def test_destinations_that_share_memory_need_equal_values(tmp_path, place):  # noqa: F811
+    saved = {"a": TABLE, "same": TABLE.clone(), "other": -TABLE, "rows": TABLE[1:3].clone()}
+    dcp.save(saved | {"wrong_rows": TABLE[:2].clone()}, checkpoint_id=tmp_path)
+    room = torch.zeros(5, 7, device=place)
+    dcp.load({"a": room, "same": room, "rows": room[1:3]}, storage_reader=Reader(tmp_path))
+    assert torch.equal(room.cpu(), TABLE)
+    for clash in ({"other": room}, {"wrong_rows": room[1:3]}):
+        error = failure({"a": room, **clash}, Reader(tmp_path, verify=False))
+        assert "tied to another, whose stored values are different" in str(error)
+
+
+def test_damage_and_gaps_are_errors(tmp_path):
+    dcp.save({"w": TABLE}, checkpoint_id=tmp_path)
+    data, state = tmp_path / "__0_0.distcp", {"w": torch.zeros(5, 7)}
+    flip(data, data.read_bytes().index(bits(TABLE)) + 9)
+    for planner in (None, Scratch()):
+        assert "'w': checksum mismatch" in str(failure(state, Reader(tmp_path), planner))
+    dcp.load(state, storage_reader=Reader(tmp_path, verify=False))
+
+    metadata = FileSystemReader(tmp_path).read_metadata()
+    metadata.state_dict_metadata["w"].size = torch.Size([6, 7])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert "no slice covers" in str(failure({"w": torch.zeros(6, 7)}, Reader(tmp_path)))
+    metadata.state_dict_metadata["w"].size = torch.Size([4, 7])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert "does not fit shape" in str(failure(state, Reader(tmp_path)))
+    assert "absent" in str(failure(state, Reader(tmp_path / "absent")))
+
+
+def test_what_would_change_the_values_is_refused(tmp_path):
+    text = np.array(pickle.dumps(3), object)
+    gpuckpt.torch.save(tmp_path / "m", {"w": TABLE * 1e9, "n": TABLE.long(), "text": text})
+    reader, half = Reader(tmp_path / "m"), {"w": torch.zeros(5, 7).half()}
+    assert "'n': int64 is not cast" in str(failure({"n": torch.zeros(5, 7)}, reader))
+    assert "'text': torch has no dtype for string" in str(failure({"text": 0}, reader))
+    assert isinstance(failure(half, reader), CheckpointError)
+    dcp.load(half, storage_reader=Reader(tmp_path / "m", allow_overflow=True))
+    assert half["w"][-1].isinf().all()
+
+
+def test_the_metadata_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    dcp.save({"w": TABLE}, checkpoint_id=tmp_path)
+    metadata = FileSystemReader(tmp_path).read_metadata()
+    metadata.storage_meta = Trap()
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    dcp.load(state := {"w": torch.zeros(5, 7)}, storage_reader=Reader(tmp_path))
+    assert torch.equal(state["w"], TABLE)
+    assert not (tmp_path / "ran").exists()
+
+
+class Training:
+    """An FSDP2 run. Every rank takes the same batch, so the losses do not depend on their number."""
+
+    def __init__(self, seed):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(10, 25), nn.Tanh(), nn.Linear(25, 2))
+        fully_shard(self.model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
+
+    def state_dict(self):
+        return dict(zip(["model", "optimizer"], get_state_dict(self.model, self.optimizer)))
+
+    def load_state_dict(self, state):
+        model, optimizer = state["model"], state["optimizer"]
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer
+        )
+
+    def everything(self):
+        return {"run": self, "scheduler": self.scheduler}
+
+    def step(self):
+        seeded = torch.Generator().manual_seed(self.scheduler.last_epoch)
+        batch = torch.randn(8, 10, generator=seeded)
+        loss = (self.model(batch) - batch[:, :2]).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.scheduler.step()
+        return loss.item()
+
+
+def train(folder):
+    run, losses = Training(0), []
+    for number in range(1, 8):
+        losses.append(run.step())
+        if number in (2, 3):
+            dcp.save(run.everything(), checkpoint_id=folder / f"step-{number}")
+    return losses[3:]
+
+
+class Forgetful(DefaultLoadPlanner):
+    def create_global_plan(self, plans):
+        return [dcp.LoadPlan(plan.items) for plan in plans]
+
+
+def resume(folder):
+    found = {}
+    for reader in (Reader, FileSystemReader):
+        run = Training(1)
+        dcp.load(run.everything(), storage_reader=reader(folder / "step-3"))
+        found[reader.__name__] = [run.step() for _ in range(4)]
+    is_last = dist.get_rank() == 2
+    step, state = 2 if is_last else 3, {"w": torch.zeros(5, 7)}
+    errors = {
+        "steps": failure(run.everything(), Reader(folder / f"step-{step}")),
+        "files": failure(state, Reader(folder / f"plain-{step}")),
+        "absent": failure(run.everything(), Reader(folder / ("absent" if is_last else "step-3"))),
+        "planner": failure(run.everything(), Reader(folder / "step-3"), Forgetful()),
+    }
+    with pytest.raises(TypeError, match=r"'0.weight' is a DTensor.*distributed.checkpoint.save"):
+        gpuckpt.torch.save(folder / "out.safetensors", run.model)
+    return found | {name: str(error) for name, error in errors.items()} | {"sum": state["w"].sum()}
+
+
+def test_a_run_saved_on_four_ranks_resumes_on_three(tmp_path):
+    expected = on_ranks(4, train, tmp_path)[0]
+    for step in (2, 3):
+        gpuckpt.torch.save(tmp_path / f"plain-{step}" / "model.safetensors", {"w": TABLE * step})
+    for found in on_ranks(3, resume, tmp_path):
+        assert found["Reader"] == found["FileSystemReader"]
+        assert found["Reader"] == pytest.approx(expected, rel=1e-5)
+        assert "different checkpoints, this one and rank 2's" in found["steps"]
+        assert "tensor 'w' differs" in found["files"]
+        assert found["sum"] == 0
+        assert "absent" in found["absent"]
+        assert "dropped each plan's storage_data" in found["planner"]
