@@ -9,6 +9,9 @@ from pathlib import Path
 import torch.distributed as dist
 import torch.multiprocessing
 
+# These take seconds, so one clean process imports them, and the ranks are forked from it.
+_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+
 
 def _rank_main(rank, count, backend, folder, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -27,5 +30,8 @@ def on_ranks(count, function, *arguments, backend="gloo"):
     """Return what each rank's call returns."""
     with tempfile.TemporaryDirectory() as folder:
         shared = count, backend, folder, function, arguments
-        torch.multiprocessing.spawn(_rank_main, shared, count)
+        torch.multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
+        # An import may start CUDA's driver, which does not survive a fork.
+        method = "spawn" if torch.cuda.is_available() else "forkserver"
+        torch.multiprocessing.start_processes(_rank_main, shared, count, start_method=method)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ from . import tensors
 from .read_items import TensorReads
 
 _Id = str | os.PathLike[str]
+_STAND_IN = re.compile(r"<[\w.]+>")  # how metadata shows a pickled object that it does not hold
 
 
 class Reader(StorageReader):
@@ -117,7 +119,10 @@ class Reader(StorageReader):
         pickles, stored = {}, []
         for name in (item.storage_index.fqn for item in items):
             if name in settings and name not in catalog.names:
-                torch.save(settings[name], archive := io.BytesIO())
+                if isinstance(value := settings[name], str) and _STAND_IN.fullmatch(value):
+                    cause = f"it is {value}, an object that only torch.load can rebuild"
+                    raise MismatchError(cause, catalog.path, name)
+                torch.save(value, archive := io.BytesIO())
                 pickles[name] = archive.getvalue()
                 continue
             dtype = catalog.kind(name).dtype
