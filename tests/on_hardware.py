@@ -28,7 +28,7 @@ def pytest_sessionstart(session):
 
 
 def part_of(path):
-    if path.stem in _LEFT_OUT:
+    if path.stem in _LEFT_OUT or path.parent.name == "heavy":  # ci/peers has their packages
         return None
     if _IMPORTS_JAX.search(path.read_text()):
         return "jax"
