@@ -17,6 +17,7 @@ STEPS = {
     "first": gpu_loads.first,
     "kernel": gpu_kernel.kernel,
     "peers": partial(gpu_peers.race, ["safetensors", "dcp"], False),
+    "ready": gpu_peers.race_ready,
     "sweep": gpu_loads.sweep,
     "peers-experts": partial(gpu_peers.race, ["safetensors-experts"], False),
     "peers-cold": partial(gpu_peers.race, ["safetensors"], True),

@@ -14,14 +14,20 @@ from typing import Any
 
 import gpuckpt
 
-from . import isolated, page_cache, peers
+from . import isolated, page_cache, peers, ready
 from .gpu_inputs import Input, as_torch
 from .measure import print_header, print_row, verdict
 from .rivals import RIVALS, Tensors
 
 DEVICE = "cuda:0"
 _SECONDS = 100  # enough to start torch and then load six times at 0.6 GB/s
-_DCP_TARGET = 2
+_DCP_TARGET, _EXTRA_MIB = 2, 256
+# The checkpoint, our way, the way that it is held against, and the target.
+_READY = [
+    ("dcp", "Reader", "dcp.load", ready.READER_TARGET),
+    ("safetensors", "iterate", "gpuckpt", ready.ITERATE_TARGET),
+    ("safetensors-experts", "iterate", "gpuckpt", ready.ITERATE_TARGET),
+]
 
 
 def race(keys: list[str], cold: bool, root: str, tiny: bool) -> None:
@@ -32,6 +38,44 @@ def race(keys: list[str], cold: bool, root: str, tiny: bool) -> None:
         print_header(title, "Settings", "GB/s", "GB from disk", "Speed-up", "Target", "Met")
         with tempfile.TemporaryDirectory() as folder:
             _rows(source, cold, _with_cudart(Path(folder)))
+
+
+def race_ready(root: str, tiny: bool) -> None:
+    """Time `dcp.load` with our reader beside its own, and `iterate` beside `load`."""
+    memory = "Extra device MiB", f"Under {_EXTRA_MIB}"
+    print_header("Work, warm", "GB/s", "Beside", "GB/s", "Speed-up", "Target", "Met", *memory)
+    for key, name, peer, target in _READY:
+        source = Input(key, root, tiny)
+        source.prepare()
+        ((ours, theirs, extra),) = isolated.results(
+            _time_pair, name, peer, source, DEVICE, seconds=_SECONDS, environment={}
+        )
+        size = source.workload.nbytes / 1e9
+        print_row(
+            f"{name}: {source.title}",
+            f"{size / ours:.1f}",
+            "load" if peer == "gpuckpt" else peer,
+            f"{size / theirs:.1f}",
+            f"{theirs / ours:.2f}x",
+            f"{target:g}x",
+            verdict(theirs / ours >= target),
+            extra >> 20,
+            verdict(extra >> 20 < _EXTRA_MIB),
+        )
+
+
+def _time_pair(name: str, peer: str, fields: list[Any], device: str) -> Iterator[Any]:
+    """Yield the best times of our way and of its peer, and the device memory that ours borrows."""
+    import torch
+
+    from .gpu_measure import peak_bytes
+
+    ((_, ours, _),) = _time(name, fields, False, device)
+    ((_, theirs, _),) = _time(peer, fields, False, device)
+    source = Input(*fields)
+    (load,) = _ways(name, source, False, device).values()
+    torch.cuda.empty_cache()
+    yield ours, theirs, max(0, peak_bytes(load) - source.workload.nbytes)
 
 
 def _rows(source: Input, cold: bool, environment: dict[str, str]) -> None:
@@ -79,9 +123,12 @@ def _with_cudart(folder: Path) -> dict[str, str]:
 def _ways(name: str, source: Input, cold: bool, device: str) -> dict[str, Callable[[], Tensors]]:
     if name == "gpuckpt":
         return {"defaults": partial(gpuckpt.torch.load, source.folder, device=device)}
-    if name == "dcp.load":
+    if name == "iterate":
+        return {"defaults": partial(ready.iterated, gpuckpt.torch, source.folder, device)}
+    if name in ("dcp.load", "Reader"):
         shapes, dtype = source.workload.shapes, source.workload.dtype
-        return {"defaults": partial(peers.dcp_load, source.folder, shapes, device, dtype)}
+        load = ready.with_reader if name == "Reader" else peers.dcp_load
+        return {"defaults": partial(load, source.folder, shapes, device, dtype)}
     files = [str(file) for file in source.files() if file.suffix == ".safetensors"]
     ways = RIVALS[name].cold if cold else RIVALS[name].warm
     return {way: partial(load, files, device) for way, load in ways.items()}

@@ -12,9 +12,11 @@ from xml.etree import ElementTree
 import cupy
 import numpy as np
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 import gpuckpt
-from bench import gpu, gpu_measure, gpu_peers, isolated, measure, page_cache
+from bench import gpu, gpu_measure, gpu_peers, isolated, measure, page_cache, ready
 from bench.__main__ import main
 from bench.gpu_inputs import CHECKPOINTS, Input
 from bench.rivals import RIVALS, Rival
@@ -56,7 +58,8 @@ def peers_here(monkeypatch):
     """Race on the CPU and in this process: torch cannot use the fake, and is slow to start."""
 
     def results(function, *arguments, seconds, environment):
-        assert Path(environment["LD_LIBRARY_PATH"].split(":")[0], "libcudart.so").exists()
+        if function is gpu_peers._time:  # it runs the rivals
+            assert Path(environment["LD_LIBRARY_PATH"].split(":")[0], "libcudart.so").exists()
         try:
             yield from function(*json.loads(json.dumps(arguments)))
         except ValueError as error:
@@ -92,6 +95,27 @@ def test_gpu_peers(step, peers_here, name):
     expected = {rival for rival in on_the_cpu if find_spec(RIVALS[rival].module)}
     assert timed == expected | ({"dcp.load"} if name == "peers" else set())
     assert "InstantTensor" in [row[0] for row in rows]
+
+
+def test_gpu_ready(step, peers_here):
+    header, *rows = step("ready")
+    assert [len(row) for row in rows] == [len(header)] * 3
+    pairs = [(row[0].partition(":")[0], row[2]) for row in rows]
+    assert pairs == [("Reader", "dcp.load"), ("iterate", "load"), ("iterate", "load")]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_ready_contests(tmp_path, capsys, monkeypatch):
+    def on_one_rank(count, function, workload, folder):  # ranks are slow to start
+        state = {name: torch.from_numpy(array) for name, array in workload.tensors().items()}
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
+
+    monkeypatch.setattr("tests.ranks.on_ranks", on_one_rank)
+    monkeypatch.setattr(measure, "_SHORT", 0)
+    for contest in ready.contests(tmp_path, True):
+        measure.run(contest, 1)
+    rows = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert rows == ["| dcp.load with Reader", "| iterate", "| iterate"]
 
 
 def test_a_peer_with_wrong_values_gets_no_time(step, peers_here, monkeypatch):

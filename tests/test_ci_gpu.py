@@ -60,7 +60,7 @@ def test_what_only_hardware_can_tell_comes_first(ci, tmp_path):
     from bench.gpu import STEPS
 
     status, out, calls = ci()
-    order = ["load", "torch", "jax", "rates", "peers", "sweep", "memcheck", "racecheck"]
+    order = ["load", "torch", "jax", "rates", "peers", "ready", "sweep", "memcheck", "racecheck"]
     assert (status, [name for name in started(out) if name in order]) == (0, order)
     benchmarks = [call.split()[2:] for call in calls if "bench.gpu" in call]
     assert [words[0] for words in benchmarks] == list(STEPS)
