@@ -14,6 +14,7 @@ FAKE = pytest.StashKey[fake_cuda.Runtime | None]()
 
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a folder of published checkpoints with digests")
+    parser.addoption("--torch-corpus", type=Path, help="the same, of torch.save files")
     parser.addoption("--gpu", action="store_true", help="use a real GPU, not the fake runtime")
     parser.addoption("--sanitize", action="store_true", help="build the emulator with ASan, UBSan")
 
@@ -98,8 +99,9 @@ def cli(capsys):
 
 
 def pytest_generate_tests(metafunc):
-    if "corpus_case" in metafunc.fixturenames:
-        corpus = metafunc.config.getoption("--corpus")
-        cases = sorted(path.parent for path in corpus.glob("*/expected.json")) if corpus else []
-        assert cases or not corpus, f"{corpus} holds no cases"
-        metafunc.parametrize("corpus_case", cases, ids=[case.name for case in cases])
+    for fixture, option in [("corpus_case", "--corpus"), ("torch_case", "--torch-corpus")]:
+        if fixture in metafunc.fixturenames:
+            corpus = metafunc.config.getoption(option)
+            cases = sorted(path.parent for path in corpus.glob("*/expected.json")) if corpus else []
+            assert cases or not corpus, f"{corpus} holds no cases"
+            metafunc.parametrize(fixture, cases, ids=[case.name for case in cases])

@@ -1,8 +1,9 @@
-"""Published checkpoints, against digests of what TensorFlow reads from them."""
+"""Published checkpoints, against digests of what TensorFlow and PyTorch read from them."""
 
 import hashlib
 import json
 import os
+import zlib
 
 import pytest
 
@@ -39,3 +40,16 @@ def test_matches_tensorflow(corpus_case, device):
             assert digest(to_host(tensors[name])) == known["sha256"], name
         else:
             assert all(isinstance(item, bytes) and item for item in tensors[name].flat)
+
+
+def test_matches_pytorch(torch_case, device):
+    expected = json.loads((torch_case / "expected.json").read_text())
+    with gpuckpt.open(torch_case / expected["open"]) as ckpt:
+        ckpt.verify()
+        assert ckpt.has_checksums == torch_case.name.startswith("zip")
+        tensors = {name: to_host(array) for name, array in ckpt.load(device=device).items()}
+    found = {
+        name: [array.dtype.name, list(array.shape), zlib.crc32(array.tobytes())]
+        for name, array in tensors.items()
+    }
+    assert found == expected["tensors"]

@@ -30,7 +30,7 @@ def test_seeded_fuzzing(tmp_path, name):
     rng, target = random.Random(name), TARGETS[name]
     seeds = list(target.seeds(tmp_path))
     assert len(gpuckpt.load(target.build(tmp_path, seeds[0]))) > 0
-    for _ in range(2000):
+    for _ in range(target.rounds):
         data = bytearray(SEPARATOR.join(rng.choice(seeds)))
         for _ in range(rng.randint(1, 3)):
             at, new = rng.randrange(len(data)), rng.choice([*EDGES, *[rng.randbytes(1)] * 6])

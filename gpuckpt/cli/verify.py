@@ -4,7 +4,7 @@ import argparse
 
 from ..api import checkpoint
 from ..catalog import Catalog
-from ..core.errors import CheckpointError, NotFoundError, printable
+from ..core.errors import CheckpointError, NotFoundError, UnsupportedError, once_each, printable
 from ..core.text import counted
 from ..storage import hub_cache
 from .terminal import FOUND, OK, add_path, note_inferred, progress_bar
@@ -22,8 +22,12 @@ def run(arguments: argparse.Namespace) -> int:
     except NotFoundError:
         raise
     except CheckpointError as error:
-        print(*error.problems, sep="\n")
-        print(f"DAMAGED: {counted(len(error.problems), 'problem')}")
+        problems = once_each(error.problems)
+        damage = [problem for problem in problems if not isinstance(problem, UnsupportedError)]
+        if not damage:
+            raise CheckpointError.of(problems, arguments.path) from None
+        print(*problems, sep="\n")
+        print(f"DAMAGED: {counted(len(damage), 'problem')}")
         return FOUND
     print(
         f"OK: {counted(len(ckpt), 'tensor')} in {printable(ckpt.path)}; checked {_checked(catalog)}"

@@ -41,6 +41,9 @@ class CheckpointError(Exception):
     `touched` names the destinations that may have changed.
     """
 
+    # Set if the fault is the whole file's, whichever tensor met it: the size that it should have.
+    needed_size: int | None = None
+
     def __init__(self, cause: str, file: str | None = None, tensor: str | None = None) -> None:
         super().__init__(cause)
         self.cause = cause
@@ -90,6 +93,10 @@ class NotFoundError(CheckpointError):
     """A path does not name exactly one checkpoint."""
 
 
+class UnsupportedError(CheckpointError):
+    """A file or a tensor may well be sound, but is of a kind that gpuckpt does not read."""
+
+
 class UnknownTensorError(CheckpointError, KeyError):
     """The checkpoint has no tensor of that name."""
 
@@ -100,6 +107,23 @@ class MismatchError(CheckpointError, ValueError):
 
 class DeviceError(RuntimeError):
     """A GPU was asked for and cannot be used."""
+
+
+def once_each(problems: Iterable[CheckpointError]) -> list[CheckpointError]:
+    """Merge the errors of the tensors that meet the same fault in the same file."""
+    groups: dict[tuple[str | None, str | None], list[CheckpointError]] = {}
+    for problem in problems:
+        cause = problem.cause if problem.needed_size is None else None
+        groups.setdefault((problem.file, cause), []).append(problem)
+    merged = []
+    for group in groups.values():
+        error = max(group, key=lambda problem: problem.needed_size or 0).copy()
+        tensors = dict.fromkeys(each.tensor for each in group if each.tensor is not None)
+        if len(tensors) > 1:
+            error.tensor = None
+            error.cause += f" (it affects {listed(tensors, most=3)})"
+        merged.append(error)
+    return merged
 
 
 def suggest(name: str, names: Collection[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from ..catalog import Catalog
 from ..core.errors import CheckpointError
 from ..storage.connect import store_of
+from . import foreign
 from .names import usual_names
 from .one_save import check_disjoint
 from .paths import resolve
@@ -18,6 +19,8 @@ _MODULES = {
     "tf-graph": "tensorflow.graph",
     "safetensors": "safetensors.reader",
     "dcp": "pytorch.dcp",
+    "torch": "pytorch.saved",
+    "zero": "pytorch.zero",
 }
 
 
@@ -28,6 +31,8 @@ def open_catalog(path: str, storage_options: Mapping[str, Any] | None = None) ->
     try:
         catalog: Catalog = module.open_catalog(store, location)
     except CheckpointError as error:
+        if location.files == (location.path,):
+            foreign.check_file(store, location.path)
         raise error.at(location.path + ".index" * (location.format == "tf")) from None
     catalog.store = store
     if location.is_loose:

@@ -3,6 +3,7 @@
 import os
 import re
 
+from ..storage.signatures import TORCH_OLD, TORCH_ZIP
 from ..storage.store import Store
 from . import names
 from .names import DATA, INDEX, SHARD, Location
@@ -33,7 +34,9 @@ def owner(store: Store, path: str, indexes: Indexes) -> Location | None:
         return Location("dcp", os.path.join(folder, names.DCP_METADATA))
     if INDEX.fullmatch(name):
         return Location("safetensors", path)
-    if found := indexes.owner(path) or ranked_set(store, path) or numbered_set(store, path):
+    if found := indexes.owner(path) or ranked_set(store, path):
+        return found
+    if name.endswith(names.SAFETENSORS) and (found := numbered_set(store, path)):
         return found
     if match := SHARD.fullmatch(path):
         return v1_shards(match[1], int(match[2]))
@@ -70,4 +73,7 @@ def graphs_in(store: Store, folder: str) -> dict[str, Location]:
 def _may_be_v1(store: Store, path: str) -> bool:
     """Say whether a file is a table, or is named like a checkpoint and so may be a broken one."""
     file = store.file(path)
-    return not file.fault and bool(_V1_NAME.fullmatch(path) or is_table(file))
+    if file.fault or is_table(file):
+        return not file.fault
+    # Lightning calls its files .ckpt too.
+    return bool(_V1_NAME.fullmatch(path)) and file.identify() not in (TORCH_ZIP, TORCH_OLD)

@@ -1,7 +1,8 @@
 """A checkpoint's metadata, as it is written and compared."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # transformers asks safetensors files for this label, so it is written unless there is another.
@@ -11,10 +12,21 @@ DEFAULT_LABEL = {"format": "pt"}
 def significant(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Return as text the items that say something, which the default label does not."""
     return {
-        key: value if isinstance(value, str) else json.dumps(value)
+        key: value if isinstance(value, str) else json.dumps(value, default=repr)
         for key, value in metadata.items()
         if (key, value) not in DEFAULT_LABEL.items()
     }
+
+
+def joined(shards: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+    """Merge each path's metadata. A value that differs from the first is kept as "FILE:KEY"."""
+    merged: dict[str, Any] = {}
+    for path, metadata in shards:
+        for key, value in metadata.items():
+            first = merged.setdefault(key, value)
+            if first is not value and first != value:
+                merged[f"{os.path.basename(path)}:{key}"] = value
+    return merged
 
 
 def checked(metadata: Mapping[str, str]) -> dict[str, str]:

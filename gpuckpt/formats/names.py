@@ -11,6 +11,8 @@ SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 SAFETENSORS = ".safetensors"
 SAFETENSORS_INDEX = ".safetensors.index.json"
 DCP_METADATA = ".metadata"
+LATEST = "latest"  # DeepSpeed's state file
+TORCH_MODEL = "pytorch_model.bin"
 
 DATA = re.compile(r"(.*)\.data-[0-9]{5}-of-[0-9]{5}", re.DOTALL)
 # A V1 shard, or the pattern that a Saver returns for all of them.
@@ -20,6 +22,7 @@ NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5,6})\.safetensors", re.DOTALL
 RANKED = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 # macOS leaves a "._" file beside each one that it copies.
 INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.\w+)?\.json", re.DOTALL)
+TORCH_INDEX = re.compile(r"(?!\._).*\.(bin|pt|pth)\.index(\.\w+)?\.json", re.DOTALL)
 
 
 class Location(NamedTuple):
@@ -34,7 +37,15 @@ class Location(NamedTuple):
 def usual_names() -> list[str]:
     """Return the names that are tried in a folder that cannot be listed."""
     model = ["model" + SAFETENSORS, "model" + SAFETENSORS_INDEX, ranked_name(1, 1, 1)]
-    return [STATE_FILE, DCP_METADATA, SAVED_MODELS[0], *model]
+    return [
+        STATE_FILE,
+        DCP_METADATA,
+        SAVED_MODELS[0],
+        *model,
+        LATEST,
+        TORCH_MODEL,
+        TORCH_MODEL + ".index.json",
+    ]
 
 
 def shard_paths(prefix: str, count: int) -> list[str]:

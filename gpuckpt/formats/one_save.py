@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..catalog import Catalog
 from ..core import geometry, tiling
@@ -12,6 +12,7 @@ from ..storage.store import Store
 from .names import Location
 
 _STEP = re.compile(r"(.*)-([0-9]+)", re.DOTALL)  # how a Saver names a step
+_RANK = re.compile(r"(consolidated\.|rank[-_]?)[0-9]")
 _BLOCK = 4 << 20
 
 
@@ -32,6 +33,13 @@ def are_steps(store: Store, paths: Sequence[str]) -> bool:
     return not counted or any(match[1].endswith("ckpt") for match in matches)
 
 
+def as_ranks(paths: Iterable[str]) -> str:
+    """Return a warning if names are those of ranks, of which each holds only part of the model."""
+    if sum(bool(_RANK.search(os.path.basename(path))) for path in paths) < 2:
+        return ""
+    return " only for one rank's part: ranks become one model through gpuckpt.join"
+
+
 def check_disjoint(catalog: Catalog) -> None:
     """Raise if files that only a pattern joined hold the same part of a tensor."""
     for name in catalog.names:
@@ -39,7 +47,7 @@ def check_disjoint(catalog: Catalog) -> None:
         if len(holders) > 1 and _collides(catalog, name):
             raise NotFoundError(
                 f"it matches several checkpoints, which each hold '{name}'; open one of "
-                f"{listed(holders)}",
+                f"{listed(holders)}{as_ranks(holders)}",
                 catalog.path,
             )
 

@@ -7,15 +7,30 @@ from typing import NoReturn
 
 from ..core.errors import CheckpointError, NotFoundError, listed, suggest
 from ..pb.checkpoint_pb2 import CheckpointState
+from ..storage.signatures import TORCH_OLD, TORCH_ZIP
 from ..storage.store import LOCAL, Store
+from . import foreign, torch_paths, zero_paths
 from .folders import checkpoints_in, graphs_in, owner, saved_model, v1_shards
-from .names import DATA, DCP_METADATA, SAFETENSORS, SAVED_MODELS, SHARD, STATE_FILE, Location
-from .one_save import AmbiguousError, are_steps, differ
+from .names import (
+    DATA,
+    DCP_METADATA,
+    LATEST,
+    SAFETENSORS,
+    SAVED_MODELS,
+    SHARD,
+    STATE_FILE,
+    TORCH_MODEL,
+    Location,
+)
+from .one_save import AmbiguousError, are_steps, as_ranks, differ
 from .safetensors.shard_sets import Indexes
 from .tensorflow.graph import may_be_graph
 from .tensorflow.table import is_table
 
 _MAX_STATE = 16 << 20
+_TORCH_MARKS = LATEST, TORCH_MODEL, ".index.json", ".pt", ".pth", ".ckpt"
+_MARKS = STATE_FILE, DCP_METADATA, SAFETENSORS, ".index", *SAVED_MODELS, *_TORCH_MARKS
+_USUAL = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model[-.]|shard-")
 
 
 def resolve(path: str, store: Store = LOCAL) -> Location:
@@ -38,14 +53,27 @@ def _literal(store: Store, path: str, indexes: Indexes) -> Location | None:
         return Location("tf", path)
     if not kind and path.endswith(SAFETENSORS) and store.kind(index := path + ".index.json"):
         return Location("safetensors", index)  # the name under which its shards were saved
+    if not kind and path.endswith(".bin") and store.kind(index := path + ".index.json"):
+        return Location("torch", index)
     if kind != "file":
         return in_folder(store, path) if kind else _prefix(store, path)
-    if location := owner(store, path, indexes):
-        return location
     file = store.file(path)
+    if location := owner(store, path, indexes):
+        # Looking into a remote file would cost every safetensors file a round trip.
+        is_alone = location.files == (path,) and not file.remote
+        if not is_alone or file.identify() not in (TORCH_ZIP, TORCH_OLD):
+            return location
     if not is_table(file):
+        if location := zero_paths.owner(store, path):
+            return location
+        if location := torch_paths.owner(store, path, Indexes(store, "torch")):
+            return location
         if name == STATE_FILE:
             return from_state(store, folder)
+        if name == LATEST and (location := _from_latest(store, folder)):
+            return location
+        if name.endswith(".pbtxt") and not store.kind(saved_model(folder).path + ".index"):
+            foreign.check_file(store, path)
         if name in SAVED_MODELS:
             return saved_model(folder)
         if (prefix := path.removesuffix(".meta")) != path:
@@ -83,36 +111,67 @@ def _prefix(store: Store, path: str) -> Location | None:
 
 def in_folder(store: Store, folder: str) -> Location:
     state, model = store.file(os.path.join(folder, STATE_FILE)), saved_model(folder)
-    if not state.fault and not is_table(state):
+    if not state.fault and not is_table(state) and state.identify() not in (TORCH_ZIP, TORCH_OLD):
         return from_state(store, folder)
     if store.kind(model.path + ".index"):
         return model
-    found = checkpoints_in(store, folder) or graphs_in(store, folder)
+    found = _candidates(store, folder)
     if len(found) == 1:
         return found.popitem()[1]
     if found:
-        choices = listed(map(os.path.basename, found), most=20)
+        choices = listed(map(os.path.basename, found), most=20) + as_ranks(found)
         raise NotFoundError(f"the folder has several checkpoints; open one of {choices}", folder)
     names = store.names_in(folder)
+    if "saved_model.pbtxt" in names and "variables" not in names:
+        foreign.check_file(store, os.path.join(folder, "saved_model.pbtxt"))
     if any(name in SAVED_MODELS for name in names):
         return model  # opening it reports the missing index
-    marks = STATE_FILE, DCP_METADATA, SAFETENSORS, ".index", *SAVED_MODELS
     inner = [
         name
         for name in names[:100]
-        if any(inside.endswith(marks) for inside in store.names_in(os.path.join(folder, name)))
+        if any(inside.endswith(_MARKS) for inside in store.names_in(os.path.join(folder, name)))
+        and not foreign.is_orbax(store, os.path.join(folder, name))
     ]
     hint = f"; try its subfolder {listed(inner)}" if inner else ""
-    if others := [
-        n for n in names if n.endswith((".h5", ".keras", ".pt", ".pth", ".bin", ".gguf"))
-    ]:
-        hint += f"; gpuckpt does not read {listed(others)}"
+    if others := foreign.in_folder(store, folder):
+        hint = f" that can be opened{hint}{others}"
     raise NotFoundError(f"the folder has no checkpoint{hint}", folder)
+
+
+def _candidates(store: Store, folder: str) -> dict[str, Location]:
+    """Return what a folder may mean. `torch.save` files lie beside others, so they come last."""
+    if found := checkpoints_in(store, folder):
+        names = [os.path.basename(path) for path in found]
+        is_stray = len(found) == 1 and SAFETENSORS in names[0] and not _USUAL.match(names[0])
+        # transformers prefers safetensors only under their usual names.
+        return found | torch_paths.models_in(store, folder) if is_stray else found
+    if found := graphs_in(store, folder) or torch_paths.models_in(store, folder):
+        return found
+    names = store.names_in(folder)
+    if step := zero_paths.in_step(store, folder, names) or _from_latest(store, folder):
+        return {step.path: step}
+    is_model = any(name in SAVED_MODELS for name in names)
+    return {} if is_model else torch_paths.checkpoints_in(store, folder)
+
+
+def _from_latest(store: Store, folder: str) -> Location | None:
+    if (step := zero_paths.latest_step(store, folder)) is None:
+        return None
+    if found := zero_paths.in_step(store, step, store.names_in(step)):
+        return found
+    # Without ZeRO, a step is the model states, beside which the optimizer has nothing of its own.
+    files = torch_paths.checkpoints_in(store, step)
+    if len(files) != 1:
+        has = f"has {listed(map(os.path.basename, files))}" if files else "has no checkpoint"
+        hint = "; open one of them" + as_ranks(files) if files else ""
+        raise NotFoundError(f"the step that '{LATEST}' names {has}{hint}", step)
+    return files.popitem()[1]
 
 
 def _read_state(store: Store, path: str) -> str:
     from google.protobuf import text_format
 
+    foreign.check_file(store, path)  # Orbax and Flax have a file of this name too
     file = store.file(path)
     if file.size > _MAX_STATE:
         raise file.error("it is too large for a checkpoint state file")
@@ -199,14 +258,16 @@ def _pattern(store: Store, path: str, indexes: Indexes) -> Location:
     are_single = all(location.files == (location.path,) for location in found)
     if len(formats) == 1 and are_single and not are_steps(store, names):
         return Location(formats.pop(), path, tuple(names), is_loose=True)
-    raise NotFoundError(f"it matches several checkpoints; open one of {listed(names)}", path)
+    choices = listed(names) + as_ranks(names)
+    raise NotFoundError(f"it matches several checkpoints; open one of {choices}", path)
 
 
 def _not_found(store: Store, path: str) -> NoReturn:
     folder, name = os.path.split(path)
     if store is LOCAL and store.kind(folder or ".") != "folder":
         raise NotFoundError(f"no checkpoint is there: '{folder}' is not a folder", path)
-    names = [os.path.basename(other) for other in checkpoints_in(store, folder)]
+    found = checkpoints_in(store, folder) or torch_paths.checkpoints_in(store, folder)
+    names = [os.path.basename(other) for other in found]
     steps = [other for other in names if other.startswith(name)]
     hint = f"; did you mean {listed(steps)}?" if steps else suggest(name, names)
     if names and not hint:

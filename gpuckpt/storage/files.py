@@ -11,23 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..core.errors import CheckpointError
+from . import signatures
 
 MAX_BUFFERS = 1024  # for one read; this is IOV_MAX
 _PAGE = 1024
-
-LFS_POINTER = b"version https://git-lfs"
-_IMPOSTORS = (
-    ((LFS_POINTER,), "a Git LFS pointer; fetch the real file with `git lfs pull`"),
-    ((b"<!doctype", b"<html", b"<?xml"), "a web page; download it again from the raw link"),
-    ((b"pk\x03\x04",), "a zip archive (torch.save and .keras files are not supported); unpack it"),
-    ((b"node {",), "a graph in text form, which gpuckpt does not read"),
-    ((b"\x1f\x8b\x08", b"\xfd7zxz", b"bzh9", b"\x28\xb5\x2f\xfd"), "compressed; unpack it first"),
-    ((b"\x89hdf",), "an HDF5 file, which gpuckpt does not read"),
-    ((b"\x80\x02\x8a\x0a",), "a torch.save file, which gpuckpt does not read"),
-    ((b"\x80\x04\x95", b"\x80\x05\x95"), "a pickle, which gpuckpt does not read"),
-    ((b"\x93numpy",), "a .npy file; read it with numpy.load"),
-    ((b"gguf",), "a GGUF file, which gpuckpt does not read"),
-)
 
 
 class _Descriptor(io.FileIO):
@@ -49,6 +36,7 @@ class File:
     """
 
     request_bytes = 0  # if every read waits for a reply, the size that is worth asking for
+    is_recognised = False  # whether its reader has found it to be of the right format
 
     def __init__(self, path: str, keep_open: bool = False) -> None:
         self.path = path
@@ -128,10 +116,12 @@ class File:
             file.check_unchanged()
 
     def too_short(self, needed: int) -> CheckpointError:
-        return self.error(
+        error = self.error(
             f"the file is truncated: expected at least {needed:,} bytes, found {self.size:,}; "
             "copy or download it again, with the rest of the same save"
         )
+        error.needed_size = needed
+        return error
 
     def error(self, symptom: str) -> CheckpointError:
         """Return an error that gives the real cause if the file shows it, else `symptom`."""
@@ -140,17 +130,18 @@ class File:
     def close(self) -> None:
         self._keep_open, self._descriptor = False, None
 
+    def identify(self) -> signatures.Signature | None:
+        """Say what kind of file this is, if its first and last bytes show that."""
+        head = self.read(0, min(self.size, signatures.HEAD)) if self.size else b""
+        tail = min(self.size, signatures.TAIL)
+        return signatures.identify(self.path, head, lambda: self.read(self.size - tail, tail))
+
     def _impostor(self) -> str | None:
-        head = self.read(0, min(self.size, 512))
-        if head[257:262] == b"ustar":
-            return "this is not checkpoint data but a tar archive; unpack it first"
-        if head.startswith(b"PK") and self.path.endswith(".distcp"):
-            return None  # DCP's data files are runs of zip archives
-        start = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-        for marks, kind in _IMPOSTORS:
-            if start.startswith(marks):
-                return f"this is not checkpoint data but {kind}"
-        return None
+        # DCP's data files are runs of torch.save archives.
+        found = None if self.is_recognised else self.identify()
+        if not found or (found.is_zip and self.path.endswith(".distcp")):
+            return None
+        return f"this is not checkpoint data but {found.description}"
 
     def _open(self) -> _Descriptor:
         descriptor = _Descriptor(self.path)

@@ -28,7 +28,13 @@ _T = TypeVar("_T")
 _DELAYS = (0.1, 0.4, 1.6)  # seconds before each retry
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 _STALLED = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
-_METADATA = (".index", ".json", "checkpoint", ".metadata")  # small files, fetched with their size
+_METADATA = (
+    ".index",
+    ".json",
+    "checkpoint",
+    ".metadata",
+    "latest",
+)  # small files, fetched with their size
 
 
 class WebStore(RemoteStore):

@@ -171,7 +171,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
     [
         (LFS, "git lfs pull"),
         (b"\n\n<!DOCTYPE html><html>" + b" " * 4000, "a web page"),
-        (archive("zip"), r"zip archive \(torch.save"),
+        (archive("zip"), "a torch.save file"),
         (archive("tar"), "tar archive"),
         (gzip.compress(b"x"), "compressed"),
         (b"\x89HDF\r\n\x1a\n" + bytes(999), "HDF5"),

@@ -8,6 +8,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["gpuckpt"]):
+    import gpuckpt.formats.pytorch.dcp  # else they would be imported later, and not be watched
+    import gpuckpt.formats.pytorch.saved
+    import gpuckpt.formats.pytorch.zero  # noqa: F401
     from tests.fuzz.targets import SEPARATOR, TARGETS, run
 
 target, seconds, *options = TARGETS[sys.argv[1]], *sys.argv[2:]

@@ -6,8 +6,10 @@ files or raise CheckpointError.
 """
 
 import contextlib
+import io
 import re
 import struct
+import zipfile
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +20,7 @@ import gpuckpt
 from gpuckpt import CheckpointError
 from gpuckpt.core import dtypes
 from gpuckpt.core.crc import crc32c, mask
+from gpuckpt.formats.pytorch import torch_file
 from gpuckpt.formats.tensorflow import graph, object_graph, table
 from gpuckpt.formats.tensorflow.slices import FULL
 from gpuckpt.pb.checkpoint_pb2 import TrackableObjectGraph
@@ -34,15 +37,17 @@ KINDS = ["float32", "float16", "int64", "bool", "string", "complex64"]
 class Target(NamedTuple):
     seeds: Callable  # takes a folder, and yields lists of parts
     build: Callable  # takes a folder and parts, and returns the path to open
+    rounds: int = 2000  # in the test suite
 
 
 def run(target, folder, data):
     limit, graph.MAX_FILLED = graph.MAX_FILLED, 1 << 22  # to stay under the memory cap
+    expanded, torch_file.MAX_EXPANDED = torch_file.MAX_EXPANDED, 1 << 22
     try:
         with contextlib.suppress(CheckpointError):
             _read_everything(target.build(folder, data.split(SEPARATOR)))
     finally:
-        graph.MAX_FILLED = limit
+        graph.MAX_FILLED, torch_file.MAX_EXPANDED = limit, expanded
 
 
 def _read_everything(path):
@@ -245,6 +250,70 @@ def _build_dcp(folder, parts):
     return folder / ".metadata"
 
 
+def _pickle_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return next(archive.read(n) for n in archive.namelist() if n.endswith("/data.pkl"))
+
+
+def _torch_files(pattern):
+    return sorted((FIXTURES / "torch").glob(pattern))
+
+
+def _build_torch_pickle(folder, parts):
+    (folder / "pickle.pt").write_bytes(_with_pickle(_torch_files("*.zip.pt")[0], parts[0]))
+    return folder / "pickle.pt"
+
+
+def _build_torch_file(folder, parts):
+    """A whole file in either form, and perhaps an index. The pickle's target covers the rest."""
+    (folder / "m.bin").write_bytes(parts[0])
+    index = folder / "m.bin.index.json"
+    index.unlink(missing_ok=True)
+    if len(parts) == 1:
+        return folder / "m.bin"
+    index.write_bytes(parts[1])
+    return index
+
+
+def _torch_zip_seeds(folder):
+    for path in _torch_files("*.zip.pt"):
+        yield [path.read_bytes()]
+    yield [path.read_bytes(), b'{"weight_map": {"views.0": "m.bin"}}']
+    yield [_with_pickle(path, _pickle_of(path))]
+
+
+def _zero_seeds(folder):
+    for step in sorted((FIXTURES / "zero").glob("*/global_step1")):
+        stage = step.parent.name.encode()
+        for number, path in enumerate(_zero_step(stage)):
+            yield [stage, b"%d" % number, _pickle_of(path)]
+
+
+def _zero_step(stage):
+    stage = stage.decode() if stage in (b"1", b"2") else "3"
+    return sorted((FIXTURES / "zero" / stage / "global_step1").iterdir())
+
+
+def _build_zero(folder, parts):
+    """A real save's stage, the number of one of its files, and a new pickle for that file."""
+    stage, number, pickled = [*parts, b"", b""][:3]
+    paths = _zero_step(stage)
+    step, chosen = folder / paths[0].parents[1].name, paths[sum(number) % 48 % len(paths)]
+    step.mkdir(exist_ok=True)
+    for path in paths:
+        stored = _with_pickle(path, pickled) if path == chosen else path.read_bytes()
+        (step / path.name).write_bytes(stored)
+    return step
+
+
+def _with_pickle(path, pickled):
+    out = io.BytesIO()
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(out, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, pickled if name.endswith("/data.pkl") else old.read(name))
+    return out.getvalue()
+
+
 TARGETS = {
     "v1": Target(_v1_seeds, _build_v1),
     "v2": Target(_v2_seeds, _build_v2),
@@ -252,4 +321,14 @@ TARGETS = {
     "metadata": Target(_metadata_seeds, _build_metadata),
     "safetensors": Target(_safetensors_seeds, _build_safetensors),
     "dcp": Target(_dcp_seeds, _build_dcp),
+    "torch-pickle": Target(
+        lambda _: ([_pickle_of(path)] for path in _torch_files("*.zip.pt")),
+        _build_torch_pickle,
+        250,
+    ),
+    "torch-zip": Target(_torch_zip_seeds, _build_torch_file, 100),
+    "torch-old": Target(
+        lambda _: ([path.read_bytes()] for path in _torch_files("*.old.pt")), _build_torch_file, 200
+    ),
+    "zero": Target(_zero_seeds, _build_zero, 100),
 }

@@ -1,145 +1,174 @@
-"""Finds the bytes of the one tensor in a `torch.save` archive, which is an uncompressed zip.
+"""The zip form of `torch.save`, whose members are not compressed.
 
-    archive/data.pkl   a call of torch._utils._rebuild_tensor_v2 or _v3 on (storage, offset,
-                       shape, strides, ...), where storage is ("storage", type, key, device, count)
-    archive/data/KEY   the storage's bytes
+    archive/data.pkl   the saved object; see `torch_views` for its tensors
+    archive/data/KEY   a storage's bytes
+    each member        a header, padding to a multiple of 64, the bytes, a descriptor of 16 or 24
 
 The directory is read here because `zipfile` takes longer than a slice of a megabyte takes to load.
 """
 
 import struct
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from ...catalog import UNCHECKED, Codec, Extent, check_shape
+import numpy as np
+
+from ...catalog import MAX_METADATA, UNCHECKED, Codec, Extent
 from ...core import dtypes
+from ...core.columns import Column, column
 from ...core.crc import CRC32
-from ...core.dtypes import DType
-from ...core.errors import CheckpointError
-from ...core.geometry import Shape
+from ...core.errors import CheckpointError, UnsupportedError
 from ...storage.files import Bytes, File, FileView
+from ...storage.signatures import ZIP
+from ...storage.store import Store
 from . import inert_pickle
+from .torch_views import View, torch_type, view_of
 
+__all__ = ["CODEC", "MALFORMED", "Archive", "View", "check_members", "find_tensor", "torch_type"]
+
+CODEC = Codec(CRC32)
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error)
 _END = struct.Struct("<4s8xIIH")  # mark, directory size, directory offset, comment size
 _END64 = struct.Struct("<4s36xQQ")
 _LOCATOR64 = 20
 _MEMBER = struct.Struct("<4s6xH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
-_ZIP = Codec(CRC32)
 _IN_EXTRA = 0xFFFFFFFF
-_MAX_RECORD = 1 << 20  # for the directory and for the pickle
-
-_STORAGES = {"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16"}
-_STORAGES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
-_STORAGES |= {"Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128"}
-
-
-class View(NamedTuple):
-    """A tensor within a storage. The offset and the strides count elements."""
-
-    dtype: DType
-    key: bytes
-    offset: int
-    shape: Shape
-    strides: Shape
-
+_MAX_RECORD = 1 << 20  # for the directory and for the pickle of a single tensor
+_ALIGNMENT, _PADDING_MARK = 64, b"FB"
+_COMPRESSED = -1  # in place of a size
 
 _Member: TypeAlias = tuple[int, int, int]  # the offset of its header, its size and its checksum
 
 
-def torch_type(name: inert_pickle.Name) -> DType:
-    dtype = dtypes.BY_NAME.get(name.name)
-    if not dtype or dtype.bits or dtype.held_as:
-        raise CheckpointError(f"its dtype, torch.{name.name[:40]}, is not supported")
-    return dtype
+class Archive:
+    """Its methods raise one of MALFORMED if it is damaged."""
+
+    def __init__(self, data: Bytes, limit: int = MAX_METADATA) -> None:
+        """`limit` is for the directory, and for each member that is read."""
+        self._data, self._limit = data, limit
+        self.members, self._end = self._directory()
+
+    @property
+    def has_checksums(self) -> bool:
+        # An archive that was saved without checksums has zeros in their places.
+        return self.members["data.pkl"][2] != 0
+
+    def pickled(self) -> bytes:
+        if "byteorder" in self.members and self.read("byteorder") != b"little":
+            raise UnsupportedError("it was saved on a big-endian machine, which is not supported")
+        return self.read("data.pkl")
+
+    def read(self, name: str) -> bytes:
+        _, size, crc = member = self.members[name]
+        start = self.start(member)
+        if size > self._limit:
+            raise ValueError(f"{name} takes {size:,} bytes, and the limit is {self._limit:,}")
+        data = self._data[start : start + size]
+        if self.has_checksums and CRC32.update(data, 0) != crc:
+            raise ValueError("checksum mismatch in its description")
+        return data
+
+    def start(self, member: _Member) -> int:
+        """Return where a member's bytes are, which only its own header says."""
+        header, size, _ = member
+        if size == _COMPRESSED:
+            raise UnsupportedError(
+                "its members were compressed afterwards; torch.load it and save it again"
+            )
+        mark, name, extra = _LOCAL.unpack(self._data[header : header + _LOCAL.size])
+        start: int = header + _LOCAL.size + name + extra
+        if mark != ZIP or start + size > len(self._data):
+            raise ValueError("a member lies outside it")
+        return start
+
+    def extents(self, store: Store) -> dict[str, tuple[int, int, int]]:
+        """Return the start, the size and the checksum of every member."""
+        members = list(self.members.values())
+        headers, sizes, crcs = map(column, zip(*members))
+        inferred = self._inferred_starts(headers, sizes)
+        starts = store.map(self.start, members) if inferred is None else inferred.tolist()
+        checksums = crcs.tolist() if self.has_checksums else [UNCHECKED] * len(members)
+        return dict(zip(self.members, zip(starts, sizes.tolist(), checksums)))
+
+    def _inferred_starts(self, headers: Column, sizes: Column) -> Column | None:
+        """Count back from each next header, which saves a read for each, if torch wrote it."""
+        first = self.members["data.pkl"]
+        known = self.start(first)
+        is_wide = (sizes >= _IN_EXTRA) | (headers >= _IN_EXTRA)
+        descriptors = np.where(is_wide, 24, 16) * (sizes > 0)
+        starts: Column = np.append(headers[1:], self._end) - descriptors - sizes
+        is_padded = self._data[first[0] : known].rstrip(b"Z")[-4:].startswith(_PADDING_MARK)
+        is_regular = (starts % _ALIGNMENT == 0) & (starts > headers + _LOCAL.size) & (sizes >= 0)
+        agrees = starts[list(self.members).index("data.pkl")] == known
+        return starts if is_padded and agrees and is_regular.all() else None
+
+    def _directory(self) -> tuple[dict[str, _Member], int]:
+        """Return the members by their names within the top folder, and where the last one ends."""
+        data = self._data
+        tail = data[max(0, len(data) - 1024) : len(data)]
+        if (end := tail.rfind(b"PK\5\6", 0, len(tail) - _END.size + 4)) < 0:
+            raise ValueError("it has no directory")
+        _, size, start, _ = _END.unpack_from(tail, end)
+        end64 = tail[:end][-_LOCATOR64 - _END64.size : -_LOCATOR64]
+        if end64.startswith(b"PK\6\6"):
+            _, size, start = _END64.unpack(end64)
+        if size > self._limit or start + size > len(data):
+            raise ValueError(f"its directory of {size:,} bytes is too large")
+        directory, at, members = data[start : start + size], 0, {}
+        unpack, fixed, text = _MEMBER.unpack_from, _MEMBER.size, directory.decode("latin-1")
+        while at < len(directory):
+            mark, method, crc, packed, size, named, extras, comment, header = unpack(directory, at)
+            extra = at + fixed + named
+            name, at = text[at + fixed : extra], extra + extras + comment
+            if mark != b"PK\1\2":
+                raise ValueError("its directory is malformed")
+            if extras:
+                size, _, header = _widened(directory[extra : extra + extras], size, packed, header)
+            members[name.partition("/")[2]] = header, _COMPRESSED if method else size, crc
+        return members, start
+
+
+def _widened(extra: bytes, *numbers: int) -> list[int]:
+    """Take from a member's zip64 field the numbers that 32 bits do not hold."""
+    if _IN_EXTRA not in numbers:
+        return list(numbers)
+    at = 0
+    while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
+        at += 4 + field[1]
+    wide = iter(struct.unpack_from(f"<{numbers.count(_IN_EXTRA)}Q", extra, at + 4))
+    return [next(wide) if number == _IN_EXTRA else number for number in numbers]
 
 
 def find_tensor(file: File, offset: int, size: int) -> tuple[Extent, View]:
-    """Return the storage and the view of the archive in a range of a file."""
-    archive = FileView(file, offset, size)
+    """Return the storage and the view of the one tensor of the archive in a range of a file."""
     try:
-        members = _directory(archive)
-        pickled = members[b"data.pkl"]
-        # An archive that was saved without checksums has zeros in their places.
-        checked = pickled[2] != 0
-        view = _view(_read(archive, pickled, checked))
-        if b"byteorder" in members and _read(archive, members[b"byteorder"], checked) != b"little":
-            raise CheckpointError("it was saved on a big-endian machine, which is not supported")
-        _, length, crc = storage = members[b"data/" + view.key]
-        start = offset + _start(archive, storage)
-    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        archive = Archive(FileView(file, offset, size), _MAX_RECORD)
+        view = _view(archive.pickled())
+        _, length, crc = storage = archive.members["data/" + view.key]
+        start = offset + archive.start(storage)
+    except MALFORMED as error:
         cause = f"the archive at byte {offset:,} is damaged or comes from another save ({error})"
         raise file.error(cause) from None
-    return Extent(file, start, length, crc if checked else UNCHECKED, _ZIP), view
+    return Extent(file, start, length, crc if archive.has_checksums else UNCHECKED, CODEC), view
 
 
 def check_members(data: bytes) -> None:
     """Verify a stored object, if it is an archive as `torch.save` writes them."""
-    if not data.startswith(b"PK\3\4") or b"/data.pkl" not in data[:256]:
+    if not data.startswith(ZIP) or b"/data.pkl" not in data[:256]:
         return
     try:
-        for member in _directory(data).values():
-            start, (_, size, crc) = _start(data, member), member
+        archive = Archive(data)
+        for member in archive.members.values():
+            start, (_, size, crc) = archive.start(member), member
             if crc and CRC32.update(data[start : start + size], 0) != crc:
                 raise ValueError("checksum mismatch")
-    except (ValueError, struct.error) as error:
+    except MALFORMED as error:
         raise CheckpointError(f"its archive is damaged ({error})") from None
-
-
-def _directory(archive: Bytes) -> dict[bytes, _Member]:
-    tail = archive[max(0, len(archive) - 1024) : len(archive)]
-    mark, size, at, _ = _END.unpack(tail[-_END.size :])
-    if mark != b"PK\5\6":
-        raise ValueError("it has no directory")
-    end64 = tail[-_END.size - _LOCATOR64 - _END64.size : -_END.size - _LOCATOR64]
-    if end64.startswith(b"PK\6\6"):
-        _, size, at = _END64.unpack(end64)
-    directory, at, members = archive[at : at + min(size, _MAX_RECORD)], 0, {}
-    unpack = _MEMBER.unpack_from
-    while at < len(directory):
-        mark, method, crc, packed, size, named, extras, comment, header = unpack(directory, at)
-        name = at + _MEMBER.size
-        at = name + named + extras + comment
-        if mark != b"PK\1\2" or method:
-            raise ValueError("a member is compressed or malformed")
-        if _IN_EXTRA in (size, packed, header):
-            extra = directory[name + named + 4 : name + named + extras]
-            wide = (int.from_bytes(extra[i : i + 8], "little") for i in (0, 8, 16))
-            size, _, header = [next(wide) if n == _IN_EXTRA else n for n in (size, packed, header)]
-        members[directory[name : name + named].partition(b"/")[2]] = header, size, crc
-    return members
-
-
-def _start(archive: Bytes, member: _Member) -> int:
-    header, size, _ = member
-    mark, name, extra = _LOCAL.unpack(archive[header : header + _LOCAL.size])
-    start: int = header + _LOCAL.size + name + extra
-    if mark != b"PK\3\4" or start + size > len(archive):
-        raise ValueError("a member lies outside it")
-    return start
-
-
-def _read(archive: Bytes, member: _Member, checked: bool) -> bytes:
-    start, (_, size, crc) = _start(archive, member), member
-    data = archive[start : start + min(size, _MAX_RECORD)]
-    if checked and CRC32.update(data, 0) != crc:
-        raise ValueError("checksum mismatch in its description")
-    return data
 
 
 @lru_cache(maxsize=256)  # slices of one shape have the same pickle
 def _view(pickled: bytes) -> View:
-    call = inert_pickle.loads(pickled)
-    if call.maker.name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
-        call = call.arguments[0]
-    (_, kind, key, _, _), offset, shape, strides, _, _, *rest = call.arguments
-    if call.maker.name == "_rebuild_tensor_v3":
-        dtype = torch_type(rest.pop(0))
-    elif call.maker.name == "_rebuild_tensor_v2":
-        dtype = dtypes.BY_NAME[_STORAGES[kind.name.removesuffix("Storage")]]
-    else:
-        raise CheckpointError("it is not a plain, dense tensor")
-    if rest and rest[0] is not None and any(flag is True for flag in rest[0].items):
-        raise CheckpointError("it was saved as a lazily conjugated or negated view")
-    steps = tuple(check_shape([stride])[0] for stride in strides)
-    return View(dtype, key.encode(), check_shape([offset])[0], check_shape(shape), steps)
+    view = view_of(inert_pickle.loads(pickled))
+    # The caller unpacks float4, so here each pair is a byte.
+    return view._replace(dtype=dtypes.BY_NAME["uint8"]) if view.dtype.bits else view

@@ -1,4 +1,6 @@
-"""Says which safetensors files belong together: those of an index, a numbered set, or DCP's ranks.
+"""Says which files belong together: those of an index, a numbered set, or DCP's ranks.
+
+Hugging Face's libraries shard safetensors and `torch.save` files alike.
 
 index  {"weight_map": {tensor: file}}; its "total_size" is often wrong, and is not used
 """
@@ -17,7 +19,7 @@ from ..names import (
     MAX_SHARDS,
     RANKED,
     SAFETENSORS,
-    SAFETENSORS_INDEX,
+    TORCH_INDEX,
     Location,
     check_inside,
     ranked_name,
@@ -26,12 +28,24 @@ from .bounded_json import JsonReader
 
 _NUMBERED = re.compile(
     r"(?P<before>.*[-_.])(?P<number>[0-9]{1,6})"
-    r"(?P<after>[-_]of[-_](?P<count>[0-9]{1,6})(\.\w+)?\.safetensors)",
+    r"(?P<after>[-_]of[-_](?P<count>[0-9]{1,6})(\.\w+)?\.(safetensors|bin))",
     re.DOTALL,
 )
 _PART = re.compile(r"(model|weights|shard|part)(\.\w+)*[-_.]$")
 _NEIGHBOURS = 100
 _RANKS_ASKED = 8
+
+
+class _Family(NamedTuple):
+    index_name: re.Pattern[str]
+    stem: str  # of the usual name
+    suffix: str
+
+
+_FAMILIES = {
+    "safetensors": _Family(INDEX, "model", SAFETENSORS),
+    "torch": _Family(TORCH_INDEX, "pytorch_model", ".bin"),
+}
 
 
 def read_index(file: File) -> dict[str, str]:
@@ -73,7 +87,7 @@ def numbered_set(store: Store, path: str) -> Location | None:
         return whole
     # Whole models are numbered like this too, as in epoch-3-of-10, and have the same tensors.
     others = (file for file in whole.files[:_NEIGHBOURS] if file != path)
-    if other := next(filter(store.kind, others), None):
+    if whole.format == "safetensors" and (other := next(filter(store.kind, others), None)):
         return None if _tensors_in(store, path) & _tensors_in(store, other) else whole
     return whole if _PART.search(match["before"]) else None
 
@@ -105,7 +119,8 @@ def _whole_set(store: Store, path: str) -> Location | None:
     if path not in files:
         return None
     digits = "?" * width if width >= len(str(count)) else "*"
-    return Location("safetensors", f"{match['before']}{digits}{match['after']}", files)
+    format = "safetensors" if path.endswith(SAFETENSORS) else "torch"
+    return Location(format, f"{match['before']}{digits}{match['after']}", files)
 
 
 def omitted_shards(store: Store, index: str, named: Collection[str]) -> Iterator[CheckpointError]:
@@ -130,19 +145,19 @@ class _Index(NamedTuple):
 class Indexes:
     """Finds the index that claims a file. Each folder's indexes are read once."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, format: str = "safetensors") -> None:
+        self._store, self._format, self._family = store, format, _FAMILIES[format]
         self._listed: dict[str, list[str]] = {}
         self._read: dict[str, _Index] = {}
 
     def claiming(self, path: str) -> list[str]:
         """Return the indexes that name a file, or another file of its numbered set."""
-        expected = _expected_indexes(path)
+        expected = _expected_indexes(path, self._family.suffix)
         nearby = self._in_folder(os.path.dirname(path), expected)
         indexes = [self._index(index) for index in nearby]
         marks = {path, _set_of(path)}
         found = [index.path for index in indexes if index.claimed and index.claimed & marks]
-        if not found and path.endswith(SAFETENSORS):
+        if not found and path.endswith(self._family.suffix):
             # An index that cannot be read may have named the file. Opening it reports the cause.
             found = [index.path for index in indexes if index.claimed is None][:1]
         return [index for index in expected if index in found][:1] or found
@@ -152,18 +167,18 @@ class Indexes:
         if len(found) > 1:
             choices = listed(map(os.path.basename, found))
             raise NotFoundError(f"several indexes name it; open one of {choices}", path)
-        return Location("safetensors", found[0]) if found else None
+        return Location(self._format, found[0]) if found else None
 
     def _in_folder(self, folder: str, expected: list[str]) -> list[str]:
         store = self._store
         if store.can_list and folder not in self._listed:
             # A caller may be allowed to read files in a folder that it may not list.
             with contextlib.suppress(CheckpointError):
-                names = filter(INDEX.fullmatch, store.names_in(folder))
+                names = filter(self._family.index_name.fullmatch, store.names_in(folder))
                 self._listed[folder] = [os.path.join(folder, name) for name in names]
         if folder in self._listed:
             return self._listed[folder]
-        usual = os.path.join(folder, "model" + SAFETENSORS_INDEX)
+        usual = os.path.join(folder, f"{self._family.stem}{self._family.suffix}.index.json")
         return [index for index in dict.fromkeys([*expected, usual]) if self._is_there(index)]
 
     def _is_there(self, path: str) -> bool:
@@ -180,13 +195,13 @@ class Indexes:
         return self._read[path]
 
 
-def _expected_indexes(path: str) -> list[str]:
+def _expected_indexes(path: str, suffix: str) -> list[str]:
     """Return the names that a file's index has by custom."""
     match = _NUMBERED.fullmatch(path)
-    stem = (match["before"][:-1] if match else path).removesuffix(SAFETENSORS)
+    stem = (match["before"][:-1] if match else path).removesuffix(suffix)
     # The index of a variant such as model.fp16-00001-of-00002 is model.safetensors.index.fp16.json.
     base, variant = os.path.splitext(stem)
-    return [stem + SAFETENSORS_INDEX, f"{base}.safetensors.index{variant}.json"]
+    return [f"{stem}{suffix}.index.json", f"{base}{suffix}.index{variant}.json"]
 
 
 def ranked_set(store: Store, path: str) -> Location | None:

@@ -37,7 +37,7 @@ from ...core.columns import Column, filled, numbered
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...pb import checkpoint_pb2 as pb
-from ...storage.files import LFS_POINTER
+from ...storage.signatures import LFS_POINTER
 from ...storage.store import Store
 from ..names import MAX_SHARDS, Location, data_paths
 from . import graph, object_graph, slices, wire

@@ -1,0 +1,457 @@
+"""`torch.save` files, against what `torch.load` gives."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import enum
+import json
+import os
+import pickle
+import random
+import re
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+import torch.distributed.checkpoint as dcp
+
+import gpuckpt
+from gpuckpt import CheckpointError
+from gpuckpt.core.errors import UnsupportedError
+from gpuckpt.formats.pytorch import inert_pickle
+from gpuckpt.storage.files import File
+from tests.servers import http_server
+from tests.support import assert_all_same, assert_same, flip, random_region, values
+from tests.torch_saves import as_numpy, flattened, save
+
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8"]
+DTYPES += ["bool", "complex64", "complex128"]
+NEW_DTYPES = ["uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
+FORMS = pytest.mark.parametrize("form", ["zip", "old"])
+
+
+def random_views(rng, dtype):
+    """Return views of one storage, which overlap, interleave and repeat elements."""
+    stored = bytearray(values(dtype, (400,), rng.random()).tobytes())
+    base = torch.frombuffer(stored, dtype=getattr(torch, dtype)).clone()
+    views = [base] * (rng.random() < 0.3)
+    for _ in range(rng.randint(1, 5)):
+        shape = [rng.choice([0, 1, *[2, 3, 4, 5] * 4]) for _ in range(rng.randint(0, 4))]
+        strides = [rng.choice([0, 1, 1, 2, 3, 5, 20]) for _ in shape]
+        views.append(base.as_strided(shape, strides, rng.randrange(70)))
+    return [*views, base[100:220].view(4, 5, 6).permute(rng.sample(range(3), 3)), base[7:19]]
+
+
+def random_nest(rng, leaves):
+    if len(leaves) == 1 and rng.random() < 0.8:
+        return leaves[0]
+    cuts = sorted(rng.sample(range(1, len(leaves)), min(len(leaves) - 1, rng.randint(1, 9))))
+    parts = [random_nest(rng, leaves[a:b]) for a, b in zip([0, *cuts], [*cuts, len(leaves)])]
+    kind = rng.choice([list, tuple, dict, collections.OrderedDict])
+    if kind in (list, tuple):
+        return kind(parts)
+    return kind((rng.choice([n, f"k{n}", f"é/{n}"]), part) for n, part in enumerate(parts))
+
+
+def random_file(path, seed):
+    rng, form = random.Random(seed), "old" if seed % 3 == 0 else "zip"
+    # torch.load cannot read the newer dtypes back from the old form.
+    kinds = DTYPES + NEW_DTYPES * (form == "zip")
+    leaves = [view for _ in range(4) for view in random_views(rng, rng.choice(kinds))]
+    leaves += [torch.nn.Parameter(torch.randn(2, 3)), 7, "text", None]
+    leaves += [torch.randn(rng.randint(1, 2), 3).T for _ in range(40)]
+    rng.shuffle(leaves)
+    leaves += rng.sample(leaves, 5)  # the same objects again
+    save(random_nest(rng, leaves), path, form, protocol=2 + seed % 4)
+    return flattened(torch.load(path, weights_only=False))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_nests_of_views(tmp_path, seed, device, chunks):
+    expected, rng = random_file(tmp_path / "m", seed), random.Random(seed)
+    with gpuckpt.open(tmp_path / "m") as ckpt:
+        assert_all_same(ckpt.load(device=device), expected)
+        ckpt.verify()
+        for name in rng.sample(sorted(expected), 15):
+            region = random_region(rng, expected[name].shape) if expected[name].size else ...
+            found = ckpt.read(name, region, device=device, verify=rng.random() < 0.5)
+            assert_same(found, np.asarray(expected[name][region]))
+
+
+def spelled_out(value):
+    if type(value) is inert_pickle.Made:
+        return [spelled_out(getattr(value, slot)) for slot in value.__slots__]
+    return (type(value), *map(spelled_out, value)) if type(value) in (list, tuple) else value
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 7])
+def test_taking_a_tensor_in_one_step_changes_nothing(tmp_path, seed, monkeypatch):
+    random_file(tmp_path / "m.pt", seed)
+    stored, costs, call = (
+        zipfile.ZipFile(tmp_path / "m.pt").read("archive/data.pkl"),
+        [],
+        inert_pickle._call,
+    )
+    monkeypatch.setattr(inert_pickle, "_call", lambda *a: costs.append(call(*a)) or costs[-1])
+    quick = inert_pickle.read(stored)
+    assert any(costs)
+    monkeypatch.setattr(inert_pickle, "_call", lambda *_: 0)
+    assert spelled_out(list(quick)) == spelled_out(list(inert_pickle.read(stored)))
+
+
+def test_a_shared_storage_and_the_headers_are_read_once(tmp_path, monkeypatch):
+    base = torch.randn(1000, 1000)
+    small = {str(n): torch.ones(3) for n in range(500)}
+    save({"all": base, "t": base.T, "odd": base[:, 1::2], **small}, tmp_path / "m")
+    sizes, read = [], File.read_into
+    monkeypatch.setattr(File, "read_into", lambda *a: sizes.append(a[-1]) or read(*a))
+    assert_same(gpuckpt.load(tmp_path / "m")["odd"], base.numpy()[:, 1::2])
+    assert sum(sizes) < 1.05 * (tmp_path / "m").stat().st_size
+    assert len(sizes) < 50
+
+
+@FORMS
+@pytest.mark.parametrize("name", ["m.ckpt", "m.pth.tar", "m.safetensors", "checkpoint", "m.pb"])
+def test_a_bare_tensor_under_any_name(tmp_path, form, name):
+    save(torch.arange(3), tmp_path / name, form)
+    for given in [tmp_path / name, *[tmp_path] * (name != "m.safetensors")]:
+        assert gpuckpt.load(given)["tensor"].tolist() == [0, 1, 2]
+
+
+@FORMS
+def test_cuda_storages(tmp_path, form, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    save({"w": torch.arange(3.0)}, tmp_path / "m", form)
+    assert b"cuda:3" in (tmp_path / "m").read_bytes()
+    assert gpuckpt.load(tmp_path / "m")["w"].tolist() == [0, 1, 2]
+
+
+@FORMS
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_whole_module_is_named_as_its_state_dict(tmp_path, form, protocol):
+    shared = torch.nn.Linear(3, 3, bias=False)
+    model = torch.nn.Sequential(shared, torch.nn.BatchNorm1d(3), shared, torch.nn.LSTM(3, 2))
+    model.register_buffer("scratch", torch.ones(2), persistent=False)
+    model.extras = torch.nn.ParameterList([torch.randn(2)])
+    model.cache, shared.parents = torch.ones(1), [model]
+    for saved, state in [(model, model.state_dict()), ({"m": model}, {"m": model.state_dict()})]:
+        save(saved, tmp_path / "m", form, protocol)
+        assert_all_same(gpuckpt.load(tmp_path / "m"), flattened(state))
+
+
+class Settings(dict):
+    pass
+
+
+class Stage(enum.Enum):
+    FIT = "fit"
+
+
+@dataclasses.dataclass
+class Averager:
+    shadow: list
+    owner: object = None
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_training_checkpoint(tmp_path, protocol, cli):
+    model = torch.nn.Linear(2, 2)
+    optimizer, averager = torch.optim.Adam(model.parameters()), Averager([torch.ones(2)])
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    averager.owner = averager
+    tensors = {"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
+    others = {
+        "epoch": 3,
+        "best": np.float32(0.5),
+        "hyper_parameters": Settings(lr=0.1, sizes=[[1, 2], [3]], shape=torch.Size([4])),
+        "args": argparse.Namespace(name="run", seen=collections.Counter(a=2)),
+        "loops": {Stage.FIT: True},
+        "trap": Trap(str(tmp_path / "ran")),
+        "ema": averager,
+    }
+    save(tensors | others, tmp_path / "last.ckpt", protocol=protocol)
+    expected = flattened(tensors) | {"ema.shadow.0": np.ones(2, "f4")}
+    assert_all_same(gpuckpt.load(tmp_path), expected)
+    assert not (tmp_path / "ran").exists()
+    known = {
+        "epoch": 3,
+        "best": 0.5,
+        "hyper_parameters.sizes": [[1, 2], [3]],
+        "hyper_parameters.shape": (4,),
+        "args.seen.a": 2,
+        "loops.fit": True,
+        "optimizer_states.0.param_groups.0.betas": (0.9, 0.999),
+        "ema": f"<{Averager.__module__}.Averager>",
+    }
+    assert known.items() <= gpuckpt.open(tmp_path).metadata.items()
+    assert json.loads(cli("ls", "--json", tmp_path)[1])["metadata"]["epoch"] == 3
+
+    out = tmp_path / "out" / "model.safetensors"
+    assert cli("convert", tmp_path, out)[0] == cli("diff", tmp_path, out)[0] == 0
+    written = safetensors.safe_open(out, "np").metadata()
+    assert (written["epoch"], written["args.name"], written["format"]) == ("3", "run", "pt")
+    gpuckpt.convert(tmp_path, out, drop_optimizer=True, overwrite=True)
+    assert list(gpuckpt.open(out)) == ["ema.shadow.0", "state_dict.bias", "state_dict.weight"]
+
+
+def test_packed_float4(tmp_path, device):
+    packed = torch.arange(24, dtype=torch.uint8).mul(9).view(4, 6).view(torch.float4_e2m1fn_x2)
+    save({"w": packed, "rows": packed[1:3], "t": packed.T}, tmp_path / "m")
+    raw = packed.view(torch.uint8).numpy()
+    expected = np.stack([raw & 15, raw >> 4], -1).reshape(4, 12)
+    expected = expected.view(values("float4_e2m1fn", ()).dtype)
+    found = gpuckpt.load(tmp_path / "m", ["w", "rows"], device)
+    assert_all_same(found, {"w": expected, "rows": expected[1:3]})
+    with pytest.raises(UnsupportedError, match="strided view of packed float4"):
+        gpuckpt.load(tmp_path / "m")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Wrapper(torch.Tensor):
+    """Like the weights that FSDP2 saves under torchao's float8, it has no storage of its own."""
+
+    def __new__(cls, inner, dtype=None, **others):
+        return cls._make_wrapper_subclass(cls, inner.shape, dtype=dtype or inner.dtype)
+
+    def __init__(self, inner, dtype=None, **others):
+        vars(self).update(others, _tensor=inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, options=None):
+        first, *rest = arguments
+        others = {name: value for name, value in vars(first).items() if name != "_tensor"}
+        result = function(first._tensor, *rest, **options or {})
+        return cls(result, first.dtype, **others) if torch.is_tensor(result) else result
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("writer", ["torch.save", "dcp"])
+def test_subclasses(tmp_path, writer, device):
+    plain = torch.randn(3, 4)
+    sound = {"tagged": plain.as_subclass(Tagged), "wrapped": Wrapper(plain, config=Stage.FIT)}
+    scaled = {
+        "scaled": Wrapper(plain, scale=torch.ones(1)),
+        "cast": Wrapper(plain.half(), plain.dtype),
+    }
+    if writer == "dcp":
+        dcp.save(sound | scaled, checkpoint_id=tmp_path)
+    else:
+        save(sound | scaled, tmp_path / "m.pt")
+    assert_all_same(
+        gpuckpt.load(tmp_path, list(sound), device), dict.fromkeys(sound, plain.numpy())
+    )
+    for name in scaled:
+        with pytest.raises(UnsupportedError, match=f"'{name}': it is a Wrapper, whose values"):
+            gpuckpt.load(tmp_path, [name])
+
+
+def test_torchaos_cached_scale_is_not_part_of_the_weight(tmp_path, monkeypatch):
+    weight = Wrapper(torch.randn(3), _precomputed_scale=torch.ones(()))
+    save({"w": weight}, tmp_path / "m", "old")
+    ours = f"{Wrapper.__module__}\nWrapper\n".encode()
+    theirs = b"torchao.float8.fsdp_utils\nWeightWithDynamicFloat8CastTensor\n"
+    (tmp_path / "m").write_bytes((tmp_path / "m").read_bytes().replace(ours, theirs))
+    assert_same(gpuckpt.load(tmp_path / "m")["w"], weight._tensor.numpy())
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch.eye(2).to_sparse(), "it is sparse"),
+        (lambda: torch.empty(2, device="meta"), "has no values"),
+        (lambda: torch.ones(2, dtype=torch.cfloat).conj(), "lazily conjugated"),
+        (lambda: torch.ones(2, dtype=torch.uint8).view(torch.bits8), "torch.bits8, is not"),
+    ],
+)
+def test_an_unread_tensor_is_named_and_is_not_damage(tmp_path, make, cause, cli):
+    save({"odd": make(), "w": torch.ones(1)}, tmp_path / "m")
+    assert gpuckpt.load(tmp_path / "m", ["w"])["w"] == 1
+    with pytest.raises(UnsupportedError, match=f"tensor 'odd': .*{cause}"):
+        gpuckpt.load(tmp_path / "m")
+    status, out, err = cli("verify", tmp_path / "m")
+    assert (status, out, cause in err) == (2, "", True)
+
+
+def test_names_that_collide(tmp_path):
+    save({"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}}, tmp_path / "m")
+    with pytest.raises(CheckpointError, match=r"'a\.b': two tensors have this name"):
+        gpuckpt.load(tmp_path / "m")
+
+
+def test_what_would_grow_without_bound(tmp_path):
+    nest, text = [torch.ones(1)], ["x" * 100_000] * 10_000
+    for _ in range(60):
+        nest = [nest, nest]
+    for saved in (nest, text):
+        save(saved, tmp_path / "m")
+        with pytest.raises(CheckpointError, match="more than their limit"):
+            gpuckpt.open(tmp_path / "m")
+    save(torch.ones(1).expand(1 << 40), tmp_path / "m")
+    with pytest.raises(CheckpointError, match="it expands 4 stored bytes"):
+        gpuckpt.load(tmp_path / "m")
+
+
+def test_every_flip_and_cut_of_a_zip(tmp_path):
+    base, path = torch.arange(12.0), tmp_path / "m.pt"
+    save({"a": base.view(3, 4).T, "b": base[2:5], "c": torch.arange(3)}, path)
+    expected, sound = gpuckpt.load(path), path.read_bytes()
+    for at in range(len(sound)):
+        flip(path, at, 1 << at % 8)
+        with contextlib.suppress(CheckpointError):
+            assert_all_same(gpuckpt.load(path), expected)
+        flip(path, at, 1 << at % 8)
+    for size in range(64, len(sound), 7):
+        path.write_bytes(sound[:size])
+        with pytest.raises(CheckpointError, match="truncated"):
+            gpuckpt.load(path)
+
+
+def test_a_flipped_value_and_a_save_without_checksums(tmp_path, device):
+    weight = torch.randn(50)
+    save({"w": weight}, tmp_path / "m")
+    flip(tmp_path / "m", (tmp_path / "m").read_bytes().index(weight.numpy().tobytes()))
+    with pytest.raises(CheckpointError, match="tensor 'w': checksum mismatch"):
+        gpuckpt.load(tmp_path / "m", device=device)
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        save({"w": weight}, tmp_path / "m")
+    assert not gpuckpt.open(tmp_path / "m").has_checksums
+    assert_same(gpuckpt.load(tmp_path / "m", device=device)["w"], weight.numpy())
+
+
+def test_an_old_file_with_a_long_pickle_that_is_cut(tmp_path, cli):
+    tensors = {f"w{n}": torch.full((300,), n) for n in range(1000)}
+    save(tensors, tmp_path / "m", "old")
+    assert_all_same(gpuckpt.load(tmp_path / "m"), flattened(tensors))
+    size = (tmp_path / "m").stat().st_size
+    os.truncate(tmp_path / "m", size // 2)
+    status, out, _ = cli("verify", tmp_path / "m")
+    assert status == 1
+    assert re.fullmatch(f".*truncated: expected at least {size:,} .*\nDAMAGED: 1 problem\n", out)
+
+
+def test_a_wrong_size_in_an_old_file_does_not_shift_the_rest(tmp_path):
+    save([torch.ones(77)[:2], torch.ones(77)[:2]], tmp_path / "m", "old")
+    (tmp_path / "m").write_bytes((tmp_path / "m").read_bytes().replace(b"KMN", b"KLN"))
+    with pytest.raises(CheckpointError, match="is not of the size described"):
+        gpuckpt.load(tmp_path / "m")
+
+
+def test_archives_that_others_wrote(tmp_path):
+    tensors = {"a": torch.randn(5), "none": torch.ones(0), "b": torch.randn(70)}
+    with torch.utils.serialization.config.patch("save.storage_alignment", 8):
+        save(tensors, tmp_path / "m.pt")
+    for name, method in [("stored", zipfile.ZIP_STORED), ("deflated", zipfile.ZIP_DEFLATED)]:
+        with (
+            zipfile.ZipFile(tmp_path / "m.pt") as old,
+            zipfile.ZipFile(tmp_path / name, "w") as new,
+        ):
+            new.comment = b"repacked"
+            for member in reversed(old.namelist()):
+                new.writestr(member, old.read(member), method)
+    for name in ("m.pt", "stored"):
+        assert_all_same(gpuckpt.load(tmp_path / name, verify=False), flattened(tensors))
+    with pytest.raises(UnsupportedError, match="compressed afterwards"):
+        gpuckpt.open(tmp_path / "deflated")
+
+
+def test_over_65535_members(tmp_path):
+    with torch.serialization._open_zipfile_writer(str(tmp_path / "m.pt")) as archive:
+        for number in range(66_000):  # saving as many tensors takes ten times as long
+            archive.write_record(f"spare/{number}", "x", 1)
+        torch.serialization._save({"w": torch.arange(3)}, archive, pickle, 2, False)
+    assert gpuckpt.load(tmp_path / "m.pt")["w"].tolist() == [0, 1, 2]
+
+
+def test_over_4_gib(tmp_path):
+    """The file is sparse, and torch says where the values belong."""
+    path, last = tmp_path / "m.pt", np.arange(5, dtype="u1")
+    with torch._subclasses.FakeTensorMode():
+        tensors = [torch.empty(size, dtype=torch.uint8) for size in (5, (1 << 32) + 5, 5, 5)]
+    with torch.serialization.skip_data(materialize_fake_tensors=True):
+        torch.save(tensors, path)
+    reader = torch._C.PyTorchFileReader(str(path))
+    with path.open("r+b") as file:
+        for number, tensor in enumerate(tensors):
+            file.seek(reader.get_record_offset(f"data/{number}") + len(tensor) - 5)
+            file.write(last + number)
+    with gpuckpt.open(path) as ckpt:
+        for number in range(4):
+            assert_same(ckpt.read(str(number), np.s_[-5:], verify=False), last + number)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    names = [f"pytorch_model-0000{n}-of-00002.bin" for n in (1, 2)]
+    state = {"a": torch.randn(2, 3), "b": torch.randn(4).bfloat16()}
+    for name, key in zip(names, state):
+        save({key: state[key]}, tmp_path / name)
+    index = {"metadata": {"total_size": 32}, "weight_map": dict(zip(state, names))}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    save(argparse.Namespace(), tmp_path / "training_args.bin")
+    save({"state": torch.ones(1)}, tmp_path / "optimizer.pt")
+    return flattened(state)
+
+
+def test_shards(tmp_path, shards):
+    for given in [tmp_path, tmp_path / "pytorch_model.bin", *tmp_path.glob("pytorch_model*")]:
+        assert_all_same(gpuckpt.load(given), shards)
+    with http_server(tmp_path) as server:
+        assert_all_same(gpuckpt.load(server.url), shards)
+    (tmp_path / "pytorch_model.bin.index.json").unlink()
+    assert_all_same(gpuckpt.load(tmp_path), shards)
+    (tmp_path / "pytorch_model-00002-of-00002.bin").unlink()
+    with pytest.raises(CheckpointError, match=r"00002-of-00002\.bin: the file is missing"):
+        gpuckpt.load(tmp_path)
+    (tmp_path / "pytorch_model-00001-of-00002.bin").unlink()
+    with pytest.raises(CheckpointError, match="the folder has no checkpoint"):
+        gpuckpt.load(tmp_path)
+
+
+def test_an_index_that_does_not_fit_its_shards(tmp_path, shards):
+    save({"other": torch.ones(1)}, tmp_path / "pytorch_model-00002-of-00002.bin")
+    with pytest.raises(CheckpointError, match="tensor 'b': the index puts it here"):
+        gpuckpt.load(tmp_path)
+
+
+def test_safetensors_come_first_and_the_commands_say_so(tmp_path, shards, cli):
+    gpuckpt.save(tmp_path / "model.safetensors", {"w": 1})
+    for command in ("ls", "verify"):
+        assert "model.safetensors" in cli(command, tmp_path)[1]
+    assert_all_same(gpuckpt.load(tmp_path / "pytorch_model-00001-of-00002.bin"), shards)
+    (tmp_path / "model.safetensors").rename(tmp_path / "extra.safetensors")
+    with pytest.raises(CheckpointError, match=r"several.*'extra\.safetensors', 'pytorch_model"):
+        gpuckpt.open(tmp_path)
+
+
+def test_ranks_are_not_offered_as_whole_models(tmp_path):
+    for rank in range(2):
+        save({"w": torch.ones(2)}, tmp_path / f"consolidated.0{rank}.pth")
+    for given in (tmp_path, tmp_path / "*.pth"):
+        with pytest.raises(CheckpointError, match=r"through gpuckpt\.join"):
+            gpuckpt.open(given)
+
+
+def test_python_2(tmp_path):
+    """It wrote text as bytes, an OrderedDict as a list of pairs, and a storage's window."""
+    storage = b"(U\7storagectorch.cuda\nFloatStorage\nU\0011U\3cpuK\4(U\0012K\1K\3ttQ"
+    tensor = b"ctorch._utils\n_rebuild_tensor\n(%bI1\nK\2\x85K\1\x85tR" % storage
+    state = b"\x80\2ccollections\nOrderedDict\n]](U\1w%bea\x85R." % tensor
+    head = b"".join(pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {}))
+    data = (4).to_bytes(8, "little") + as_numpy(torch.arange(4.0)).tobytes()
+    (tmp_path / "m").write_bytes(head + state + pickle.dumps(["1"], 2) + data)
+    assert gpuckpt.load(tmp_path / "m")["w"].tolist() == [2, 3]
