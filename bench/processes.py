@@ -58,9 +58,10 @@ def command_line(folder: Path, tiny: bool) -> Iterator[Contest]:
 
 
 def importing(folder: Path, tiny: bool, repeats: int) -> None:
-    runs = {name: partial(_python, "-c", f"import {name}") for name in ("numpy", "gpuckpt")}
+    lines = "import numpy", "from gpuckpt import load"
+    runs = {line: partial(_python, "-c", line) for line in lines}
     numpy, ours = (timing.seconds for timing in compare(runs, 0, 4 * repeats).values())
-    print_header("import numpy", "import gpuckpt", "Added", "Target")
+    print_header(*lines, "Added", "Target")
     print_row(duration(numpy), duration(ours), duration(ours - numpy), "under 100 ms")
 
 

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api.checkpoint import Checkpoint, TensorInfo, join, load, open
 from .core.errors import CheckpointError, DeviceError
 
 if TYPE_CHECKING:
+    from .api.checkpoint import Checkpoint, TensorInfo, join, load, open
     from .api.converting import convert
     from .api.iterating import iterate
     from .api.restoring import restore
@@ -31,8 +31,13 @@ __all__ = [
     "save",
 ]
 
-# What a plain load does not need is imported on first use.
+# These are imported on first use, since every vLLM process imports this package for its plugin.
 _MODULES = {
+    "Checkpoint": "api.checkpoint",
+    "TensorInfo": "api.checkpoint",
+    "join": "api.checkpoint",
+    "load": "api.checkpoint",
+    "open": "api.checkpoint",
     "Report": "mapping.report",
     "Rule": "mapping.rules",
     "restore": "api.restoring",
@@ -46,7 +51,8 @@ def __getattr__(name: str) -> Any:
     if name in ("jax", "tf", "torch"):
         return importlib.import_module(f".{name}", __name__)
     if name in _MODULES:
-        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        found = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        return globals().setdefault(name, found)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

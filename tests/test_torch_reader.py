@@ -6,9 +6,11 @@ import random
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gpuckpt
@@ -78,6 +80,13 @@ def test_an_open_checkpoint_stays_open_and_its_plain_values_are_offered(tmp_path
         assert state["run"] == {"betas": (0.9, 0.99)}
         assert "'rng': it is <numpy.ndarray>" in str(failure({"rng": None}, Reader(checkpoint)))
         assert np.array_equal(checkpoint.read("w"), state["w"])
+
+
+def test_a_state_dict_built_from_the_metadata_is_nested_as_it_was(tmp_path):
+    dcp.save({"m": {"a.b": TABLE}, "groups": [{"lr": 0.1}], "step": 3}, checkpoint_id=tmp_path)
+    state = _load_state_dict_from_keys({"m", "groups"}, storage_reader=Reader(tmp_path))
+    assert torch.equal(state.pop("m")["a.b"], TABLE)
+    assert state == {"groups": [{"lr": 0.1}]}
 
 
 class Scratch(DefaultLoadPlanner):
@@ -184,3 +193,24 @@ def test_the_metadata_runs_no_code(tmp_path):
     dcp.load(state := {"w": torch.zeros(5, 7)}, storage_reader=Reader(tmp_path))
     assert torch.equal(state["w"], TABLE)
     assert not (tmp_path / "ran").exists()
+
+
+def test_packed_float4_is_saved_and_read(tmp_path):
+    codes = torch.arange(12, dtype=torch.uint8).reshape(3, 4) * 19
+    gpuckpt.torch.save(
+        path := tmp_path / "m.safetensors", {"w": codes.view(torch.float4_e2m1fn_x2)}
+    )
+    assert torch.equal(safetensors.torch.load_file(path)["w"].view(torch.uint8), codes)
+    state = {"w": torch.zeros_like(codes).view(torch.float4_e2m1fn_x2)}
+    dcp.load(state, storage_reader=Reader(path))
+    assert torch.equal(state["w"].view(torch.uint8), codes)
+
+
+def test_a_torch_save_file_gives_its_plain_values_but_no_stand_ins(tmp_path):
+    torch.save({"w": TABLE, "step": 7, "layer": torch.nn.ReLU}, path := tmp_path / "m.pt")
+    state = {"w": torch.zeros_like(TABLE), "step": 0}
+    dcp.load(state, storage_reader=Reader(path))
+    assert torch.equal(state["w"], TABLE)
+    assert state["step"] == 7
+    with pytest.raises(dcp.CheckpointException, match=r"only torch\.load can rebuild"):
+        dcp.load({"layer": None}, storage_reader=Reader(path))

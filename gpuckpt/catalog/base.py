@@ -62,6 +62,10 @@ class Catalog(ABC):
         """Say whether a sound tensor is the bytes of an object that `torch.save` wrote."""
         return False
 
+    def key_paths(self) -> Mapping[str, tuple[str | int, ...]]:
+        """Return the nested keys and list indices that were joined into each name, if known."""
+        return {}
+
     def origin(self, name: str) -> "Catalog":
         """Return the catalog of the files that hold a tensor, where this one joins several."""
         return self

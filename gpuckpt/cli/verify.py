@@ -7,7 +7,7 @@ from ..catalog import Catalog
 from ..core.errors import CheckpointError, NotFoundError, UnsupportedError, once_each, printable
 from ..core.text import counted
 from ..storage import hub_cache
-from .terminal import FOUND, OK, add_path, note_inferred, progress_bar
+from .terminal import FOUND, OK, add_path, note_inferred, opened, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        with checkpoint.open(arguments.path) as ckpt, progress_bar("verify") as progress:
+        with opened(arguments) as ckpt, progress_bar("verify") as progress:
             catalog = checkpoint.catalog_of(ckpt)
             ckpt.verify(progress=progress)
     except NotFoundError:

@@ -150,8 +150,9 @@ class Run:
     def _check_files(self, jobs: Sequence[Job]) -> None:
         draft = self._plan.draft
         numbers = {draft.extents.file.item(job.extents.start) for job in jobs}
-        if files := [draft.selection.pieces.files[number] for number in sorted(numbers)]:
-            files[0].check_reads(files)
+        files = [draft.selection.pieces.files[number] for number in sorted(numbers)]
+        for _, (first, *others) in itertools.groupby(files, lambda file: file.checker):
+            first.check_reads([first, *others])
 
     def _sessions(self) -> list[Session]:
         plan, sessions = self._plan, []

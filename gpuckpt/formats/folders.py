@@ -30,7 +30,7 @@ def owner(store: Store, path: str, indexes: Indexes) -> Location | None:
         return Location("tf", path.removesuffix(".index"))
     if match := DATA.fullmatch(path):
         return Location("tf", match[1])
-    if name == names.DCP_METADATA or name.endswith(".distcp"):
+    if re.fullmatch(r"(__[0-9]+)?\.metadata", name) or name.endswith(".distcp"):
         return Location("dcp", os.path.join(folder, names.DCP_METADATA))
     if INDEX.fullmatch(name):
         return Location("safetensors", path)

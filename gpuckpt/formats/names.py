@@ -40,6 +40,7 @@ def usual_names() -> list[str]:
     return [
         STATE_FILE,
         DCP_METADATA,
+        "__0" + DCP_METADATA,
         SAVED_MODELS[0],
         *model,
         LATEST,

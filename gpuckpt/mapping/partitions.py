@@ -51,7 +51,14 @@ def dealt_out(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[tuple[int, in
 
 def check_order(catalog: Catalog, tables: Mapping[str, Kind]) -> list[CheckpointError]:
     """Object to each partitioned table whose rows the checkpoint's graph looks up by "mod"."""
-    if not tables or catalog.format not in ("tf", "tf-v1"):
+    origins: dict[Catalog, dict[str, Kind]] = {}
+    for name, kind in tables.items():
+        origins.setdefault(catalog.origin(name), {})[name] = kind
+    return [error for origin, own in origins.items() for error in _misordered(origin, own)]
+
+
+def _misordered(catalog: Catalog, tables: Mapping[str, Kind]) -> list[CheckpointError]:
+    if catalog.format not in ("tf", "tf-v1"):
         return []
     # Few restores get this far, so the others need not import the graph's schema.
     from ..formats.tensorflow.lookups import partition_strategies

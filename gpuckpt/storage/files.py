@@ -110,8 +110,13 @@ class File:
         if _identity(status) != self._identity:
             raise self.changed()
 
+    @property
+    def checker(self) -> object:
+        """Files that have the same one can be checked together."""
+        return None
+
     def check_reads(self, files: Sequence["File"]) -> None:
-        """Do the same for what was read from several files of this one's store."""
+        """Do the same for what was read from several files with this one's `checker`."""
         for file in files:
             file.check_unchanged()
 

@@ -161,6 +161,10 @@ class _RemoteFile(File):
         if _version(self._store.describe(self.path)) != self.version:
             raise self.changed()
 
+    @property
+    def checker(self) -> object:
+        return self._store
+
     def check_reads(self, files: Sequence[File]) -> None:
         if not self._store.checks_replies:
             self._store.map(operator.methodcaller("check_unchanged"), files)

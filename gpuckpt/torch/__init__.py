@@ -18,7 +18,7 @@ from ..formats.metadata import checked
 from ..mapping.assignment import Assignment
 from ..mapping.report import Report
 from ..mapping.rules import Rules
-from . import dtensor, models, saving, tensors
+from . import dtensor, float4, models, saving, tensors
 from .describing import Described, identity, plain_parts
 from .extra_state import ExtraState
 from .tensors import Device
@@ -151,7 +151,8 @@ def restore(
                 state := state | added, parts + plain_parts(added), unsaved, branches
             )
             assignment = Assignment(matches, described.destinations, strict)
-            windows, places = described.windows(assignment.written, device)
+            staging = float4.Staging()
+            windows, places = described.windows(assignment.written, device, staging)
             restoring.check_apart(assignment, windows)
             models.wait_for(places)
         if dry_run:
@@ -164,6 +165,7 @@ def restore(
         results = restoring.write(
             assignment, windows, verify, allow_overflow, progress, allocators, team
         )
+    staging.commit()
     made = dict(
         zip(windows.destination[windows.addresses == NEW].tolist(), map(tensors.wrapped, results))
     )

@@ -120,8 +120,7 @@ class Described:
         boxes: list[Box] = [k.share.box if k.share else geometry.whole(k.shape) for k in kinds]
         for number, each in enumerate(kinds):
             if each.dtype is float4.PACKED:
-                *outer, (start, stop) = boxes[number]
-                boxes[number] = (*outer, (2 * start, 2 * stop))
+                boxes[number] = float4.values_box(boxes[number])
                 shape = float4.values_in(each.shape)
                 layouts[number] = Layout.dense(layouts[number].device, shape, layouts[number].dtype)
                 staged = (kind == number) & (addresses != NEW)

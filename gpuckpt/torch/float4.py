@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..core.geometry import Shape
+from ..core.geometry import Box, Shape
 
 PACKED: Any = getattr(torch, "float4_e2m1fn_x2", None)  # since torch 2.8
 # Marks the engine's results that torch allocated, until they are packed. It takes a byte a value.
@@ -15,6 +15,11 @@ def values_in(shape: Shape) -> Shape:
     if not shape:
         raise TypeError("a float4_e2m1fn_x2 tensor needs an axis for its pair of values")
     return (*shape[:-1], 2 * shape[-1])
+
+
+def values_box(box: Box) -> Box:
+    *outer, (start, stop) = box
+    return (*outer, (2 * start, 2 * stop))
 
 
 def can_pack(shape: Shape) -> bool:

@@ -17,7 +17,7 @@ from ..core.geometry import Box
 from ..devices import HOST
 from ..engine import Draft, Layout, Requests, Run, Targets, View
 from ..mapping.misfits import check_dtype, misfit
-from . import models, tensors
+from . import float4, models, tensors
 from .describing import Described, plain_parts
 from .saving import host_block
 
@@ -34,8 +34,10 @@ class TensorReads:
         self._catalog, self._items = catalog, items
         self._verify, self._allow_overflow = verify, allow_overflow
         self._rows = catalog.rows([item.storage_index.fqn for item in items])
-        self._boxes, self._box = numbered(map(_box_of, items))
         self._kind = catalog.tensors.kind[self._rows]
+        packed = [kind.dtype is tensors.FLOAT4 for kind in catalog.tensors.kinds]
+        self._is_packed = np.array(packed, bool)[self._kind]
+        self._boxes, self._box = numbered(map(_box_of, items, self._is_packed.tolist()))
         groups, group = distinct(self._kind, self._box)
         for number, (kind, box) in enumerate(groups):
             shape, wanted = catalog.tensors.kinds[kind].shape, self._boxes[box]
@@ -53,7 +55,7 @@ class TensorReads:
             return
         resolved = [self._resolved(index, planner) for index in every.tolist()]
         is_plain = [type(t) is torch.Tensor and (t.is_cpu or t.is_cuda) for t in resolved]
-        plain = every[np.array(is_plain, bool)]
+        plain = every[np.array(is_plain, bool) & ~self._is_packed]
         self._fill(plain, [resolved[index] for index in plain.tolist()])
         self._copy(np.delete(every, plain), planner)
 
@@ -125,7 +127,7 @@ class TensorReads:
         ]
         targets = Targets(layouts, group, largest_slab=_READ_AHEAD // 8)
         draft = Draft(self._selection, self._requests(indices, targets), targets, self._verify)
-        runs = Run(engine.make_plan(draft), targets).completing(_READ_AHEAD)
+        runs = Run(engine.make_plan(draft, streams=True), targets).completing(_READ_AHEAD)
         with contextlib.closing(runs):
             for done in runs:
                 arrays = targets.results(slice(done.start, done.stop))[::-1]
@@ -143,8 +145,9 @@ class TensorReads:
         return MismatchError(cause, self._catalog.path, self._items[index].storage_index.fqn)
 
 
-def _box_of(item: ReadItem) -> Box:
+def _box_of(item: ReadItem, is_packed: bool) -> Box:
     """An item counts from the corner of a chunk, which only a custom planner makes other than 0."""
     corner = item.storage_index.offset or [0] * len(item.lengths)
     starts = [first + offset for first, offset in zip(corner, item.storage_offsets)]
-    return tuple((start, start + length) for start, length in zip(starts, item.lengths))
+    box = tuple((start, start + length) for start, length in zip(starts, item.lengths))
+    return float4.values_box(box) if is_packed else box

@@ -21,7 +21,7 @@ from ..catalog import Catalog, Kind
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
 from ..devices import HOST
 from ..engine.fingerprint import difference, fingerprint
-from . import tensors
+from . import float4, tensors
 from .read_items import TensorReads
 
 _Id = str | os.PathLike[str]
@@ -70,7 +70,8 @@ class Reader(StorageReader):
         entries.update(zip(catalog.names, map(kinds.__getitem__, catalog.tensors.kind.tolist())))
         # Any other entry would have the planner blame the shape, or ask for nothing.
         entries.update((catalog.listing[row], _NOT_A_TENSOR) for row in catalog.tensors.faults)
-        return dcp.Metadata(entries, storage_meta=dcp.StorageMeta())
+        # A planner that builds a state dict from nothing nests it by these paths.
+        return dcp.Metadata(entries, catalog.key_paths() or None, storage_meta=dcp.StorageMeta())
 
     def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool) -> None:
         pass
@@ -126,7 +127,7 @@ class Reader(StorageReader):
                 pickles[name] = archive.getvalue()
                 continue
             dtype = catalog.kind(name).dtype
-            if catalog.format != "dcp":  # another format's strings must never be unpickled
+            if not catalog.is_pickled(name):  # other strings must never be unpickled
                 raise MismatchError(f"torch has no dtype for {dtype.name}", catalog.path, name)
             stored.append(name)
         home = loading.Home(lambda dtype: HOST)
@@ -142,6 +143,10 @@ def _described(kind: Kind) -> dcp.STORAGE_TYPES:
     if (dtype := tensors.torch_type(kind.dtype.numpy)) is None:
         return _NOT_A_TENSOR
     size = torch.Size(kind.shape)
+    if dtype is float4.UNPACKED:
+        if not float4.can_pack(kind.shape):
+            return _NOT_A_TENSOR
+        dtype, size = float4.PACKED, torch.Size([*size[:-1], size[-1] // 2])
     whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
     return dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), size, [whole])
 

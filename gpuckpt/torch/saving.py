@@ -12,9 +12,10 @@ from ..catalog.sources import Source
 from ..core import dtypes, geometry
 from ..core.dtypes import HostArray, NumpyDType
 from ..core.geometry import Box
+from . import float4
 from .describing import identity, memory
 from .dtensor import is_dtensor
-from .tensors import NAMES
+from .tensors import NAMES, unpacked
 
 
 def source_of(name: str, value: Any) -> Source:
@@ -33,6 +34,8 @@ def source_of(name: str, value: Any) -> Source:
     if is_wrapper or value.is_nested or value.layout != torch.strided:
         details = f"{type(value).__name__}, {value.layout}"
         raise TypeError(f"{name!r} is not a plain, dense tensor ({details})")
+    if value.dtype is float4.PACKED:
+        return saving.source_of(name, unpacked(value))
     if value.dtype not in NAMES:
         raise TypeError(f"tensor {name!r}: a checkpoint cannot hold dtype {value.dtype}")
     shape, dtype = tuple(value.shape), dtypes.BY_NAME[NAMES[value.dtype]]

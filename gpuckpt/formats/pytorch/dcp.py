@@ -53,6 +53,7 @@ class DcpCatalog(SlicewiseCatalog):
         paths = metadata_paths(store, folder)
         self.path = paths[0]
         ranks, self.damage = gather_shards(store, self.path, store.map(store.file, paths), Metadata)
+        self._ranks = ranks
         self._stamp = hashlib.sha256(b"".join(rank.stamp for rank in ranks)).digest()
         self._listers: dict[str, list[Metadata]] = {}
         for rank in ranks:
@@ -73,6 +74,9 @@ class DcpCatalog(SlicewiseCatalog):
 
     def is_pickled(self, name: str) -> bool:
         return self.kind(name).dtype is BYTES
+
+    def key_paths(self) -> dict[str, tuple[str | int, ...]]:
+        return {name: path for rank in self._ranks for name, path in rank.key_paths()}
 
     def kind_of(self, name: str) -> Kind:
         ranks = self._listers[name]

@@ -27,6 +27,7 @@ from .torch_archive import torch_type
 
 BYTES = dtypes.BY_NAME["string"]
 FLOAT4 = dtypes.BY_NAME["float4_e2m1fn"]
+_MOST_KEYS = 100  # a pickle can refer to one long path many times
 _OF_A_RANK = re.compile(r"__([0-9]{1,5})(?:\.metadata|_[0-9]+\.distcp)")
 
 
@@ -53,6 +54,7 @@ class Metadata:
             tensors = metadata["state_dict_metadata"].pairs()
             self.tensors = {str.__str__(name): about for name, about in tensors}
             self._places = _places(metadata["storage_data"], file.size)
+        self._paths = metadata.get("planner_data")
         self._counts = collections.Counter(name for name, _ in self._places)
         self.data_files = set(map(check_inside, {place.file for place in self._places.values()}))
 
@@ -81,6 +83,13 @@ class Metadata:
             if dtype.name == "float4_e2m1fn_x2":
                 return _unpacked(shape, boxes)
             return Kind(shape, torch_type(dtype), tuple(boxes))
+
+    def key_paths(self) -> Iterator[tuple[str, tuple[str | int, ...]]]:
+        """The default planner records these. Another planner may keep anything in their place."""
+        for name, path in self._paths.pairs() if type(self._paths) is Made else ():
+            is_short = type(path) is tuple and len(path) <= _MOST_KEYS
+            if type(name) is str and is_short and all(type(key) in (str, int) for key in path):
+                yield name, path
 
     def place(self, name: str, corner: Shape | None) -> Place | None:
         return self._places.get((name, corner))

@@ -175,4 +175,4 @@ def _described(value: Any) -> str:
     spelled = f"{name.module[:100]}.{name.name[:100]}"
     if name.name == "_reconstruct" and name.module.startswith("numpy"):
         spelled = "numpy.ndarray"
-    return f"<{spelled}>" if type(value) is Made else spelled
+    return f"<{spelled}>"
