@@ -1,7 +1,4 @@
-"""Fresh saves of real DeepSpeed, against its `zero_to_fp32`.
-
-It needs deepspeed to be importable, ninja on the path, and DS_ACCELERATOR=cpu.
-"""
+"""Fresh saves of real DeepSpeed, against its `zero_to_fp32`."""
 
 import pytest
 
@@ -27,8 +24,8 @@ def saves(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_matches_zero_to_fp32(saves, run, device):
+def test_matches_zero_to_fp32(saves, run):
     expected = flattened(zero_saves.merged(saves / run))
     with gpuckpt.open(saves / run) as ckpt:
-        assert_all_same(ckpt.load(device=device), expected)
+        assert_all_same(ckpt.load(device="cpu"), expected)
         ckpt.verify()
