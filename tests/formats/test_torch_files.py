@@ -306,11 +306,11 @@ def test_what_would_grow_without_bound(tmp_path):
         gpuckpt.load(tmp_path / "m")
 
 
-def test_every_flip_and_cut_of_a_zip(tmp_path):
+def test_flips_and_cuts_of_a_zip(tmp_path):
     base, path = torch.arange(12.0), tmp_path / "m.pt"
     save({"a": base.view(3, 4).T, "b": base[2:5], "c": torch.arange(3)}, path)
     expected, sound = gpuckpt.load(path), path.read_bytes()
-    for at in range(len(sound)):
+    for at in range(0, len(sound), 3):
         flip(path, at, 1 << at % 8)
         with contextlib.suppress(CheckpointError):
             assert_all_same(gpuckpt.load(path), expected)

@@ -63,7 +63,7 @@ class Contents:
         # Objects refer to one another in every direction, so each is searched only once.
         if identity in self._open or (is_opaque and identity in self._searched):
             return
-        data = self._simplified(value)
+        data = simplified(value)
         if self._is_data(data):
             if not is_opaque:
                 self.values[name] = data
@@ -80,12 +80,6 @@ class Contents:
         self._open.add(identity)
         self._levels.append(_Level(prefix, iter(children), identity, is_opaque))
 
-    def _simplified(self, value: Any) -> Any:
-        simple = simplified(value)
-        if type(simple) is bytes:
-            self._spend(len(simple))
-        return simple
-
     def _is_data(self, value: Any, depth: int = 0) -> bool:
         """Say whether a value is a scalar, or lists of only those."""
         kind = type(value)
@@ -95,14 +89,15 @@ class Contents:
         return kind in SCALARS and (kind is not int or value.bit_length() <= _LONGEST_INTEGER)
 
     def _spelled(self, key: Any) -> str:
-        key = self._simplified(key)
+        key = simplified(key)
         if type(key) is Made and type(key.arguments) is tuple and key.arguments:
             key = key.arguments[-1]  # a member of an Enum, or a subclass of str or int
         return str(key) if self._is_data(key) else _described(key)
 
     def _as_container(self, value: Any) -> _Children | None:
         if type(value) in (list, tuple):
-            return enumerate(value)
+            is_storage = len(value) > 4 and value[0] == "storage" and type(value[1]) is Name
+            return None if is_storage else enumerate(value)
         if type(value) is not Made:
             return None
         if value.is_keyed or is_mapping(value):

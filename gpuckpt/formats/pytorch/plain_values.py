@@ -11,6 +11,7 @@ from .inert_pickle import Made, Name
 
 _MOST_ITEMS = 100_000  # a pickle can refer to one list many times, in two bytes each
 _MAX_DEPTH = 32
+_MOST_BYTES = 1024  # of a value that each reference to it would make anew
 SCALARS = (type(None), bool, int, float, str, bytes)
 _MAPPINGS = {Name("collections", name) for name in ("OrderedDict", "defaultdict", "Counter")}
 _BYTES, _SIZE = Name("_codecs", "encode"), Name("torch", "Size")
@@ -49,12 +50,12 @@ def simplified(value: Any) -> Any:
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
         if maker == _SIZE and type(value.arguments[0]) in (list, tuple):
             return value.arguments[0]
-        if maker == _BYTES:
+        if maker == _BYTES and len(value.arguments[0]) <= _MOST_BYTES:
             return str.encode(value.arguments[0], "latin-1")
         if maker in _NUMBERS:
             dtype, stored = value.arguments
-            code = dtype.state[1] + dtype.arguments[0]
-            stored = stored.arguments[0].encode("latin-1") if type(stored) is Made else stored
+            code = dtype.state[1][:2] + dtype.arguments[0][:3]
+            stored = stored.arguments[0][:9].encode("latin-1") if type(stored) is Made else stored
             if re.fullmatch(r"[<>|](b1|[iu][1248]|f[248])", code):
                 return np.frombuffer(stored, code).item()
     return value
