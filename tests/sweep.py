@@ -21,7 +21,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
 
 from gpuckpt.transformers import from_pretrained
 
@@ -49,8 +52,8 @@ HUB = {
 }
 
 _SIZES = {
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts n_groups mamba_n_groups "
-    "linear_num_key_heads num_query_groups",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts n_groups "
+    "mamba_n_groups linear_num_key_heads num_query_groups",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads "
     "linear_num_value_heads index_n_heads num_hidden_layers n_layer n_layers num_layers "
@@ -71,10 +74,15 @@ _TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What some models' default configs lack, or need in other proportions.
 _HEAD_SIZE = {"head_dim": 16}
 _NEEDS = {
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2}, "ffn_config": {"hidden_size": 64}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2},
+        "ffn_config": {"hidden_size": 64},
+    },
+    "deepseek_v3": {"num_key_value_heads": 4, "head_dim": 8},
     "dots1": {"n_routed_experts": 12, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note": {"per_layer_config": None},
     "dots3_note_text": {"per_layer_config": None},
+    "esm": {"vocab_size": 320, "pad_token_id": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "hunyuan_v1_dense": _HEAD_SIZE,
     "hunyuan_v1_moe": _HEAD_SIZE,
@@ -143,7 +151,9 @@ def _describe(model) -> dict:
     facts = {
         "class": type(model),
         "attributes": sorted(vars(model)),
-        "modules": [(name, type(each), each.training) for name, each in model.named_modules()],
+        "modules": [
+            (name, repr(type(each)), each.training) for name, each in model.named_modules()
+        ],
         "config": model.config.to_json_string(use_diff=False),
         "generation config": getattr(model, "generation_config", None),
         "conversions": [each.source_patterns for each in model._weight_conversions],

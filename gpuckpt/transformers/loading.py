@@ -1,7 +1,6 @@
 """Takes the place of the one step of `from_pretrained` that reads the weights."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from ..engine import Layout, Progress, Requests, Targets, View
 from ..torch import tensors
 from .names import Group, Names
 from .placements import NotACopyError
-from .recipes import NO_SCALE, Recipe, Recipes
+from .recipes import Recipe, Recipes
 from .streaming import StoredTensor
 
 # The grouping and the choice of dtypes here follow this release's loader, which is private.
@@ -44,10 +43,10 @@ class Loader:
         self.was_called = False
         self.streamed: dict[str, str] = {}  # why each parameter took the slower path
 
-    def load(self, model: Any, state_dict: None, files: list[str], config: Any) -> tuple[Any, Any]:
+    def load(self, model: Any, state_dict: None, files: list[str], config: Any) -> Any:
         """Do the work of `PreTrainedModel._load_pretrained_model`."""
         self.was_called = True
-        if is_deepspeed_zero3_enabled():
+        if is_deepspeed_zero3_enabled():  # type: ignore[no-untyped-call]
             raise ValueError("gpuckpt does not load under DeepSpeed's ZeRO 3")
         with checkpoints.open(files if len(files) > 1 else files[0]) as checkpoint:
             if not (reason := _why_all_is_streamed(model, config)):
@@ -124,12 +123,14 @@ class Loader:
             return {}
         each = orders.values()
         tensor = np.concatenate([rows[recipe.source] for recipe, rows in each])
+        scale = np.concatenate([recipe.scale_rows(rows) for recipe, rows in each])
         view = np.concatenate([recipe.view for recipe, _ in each])
         counts = column(len(recipe.view) for recipe, _ in each)
         selection = engine.select(catalog, tensor).sound()
 
         # Targets that come in file order are allocated while the first ones are being read.
-        firsts = np.minimum.reduceat(selection.position[: len(tensor)], counts.cumsum() - counts)
+        firsts = filled(len(orders))
+        firsts[np.arange(len(orders)).repeat(counts)] = selection.position
         in_file_order = firsts.argsort(kind="stable")
         chosen = {place: tensors.choose_device(place) for place in set(places.values())}
         kinds: dict[tuple[Any, ...], int] = {}
@@ -144,7 +145,7 @@ class Loader:
         allocators = tensors.allocators(list(chosen.values()))
         targets = Targets(layouts, kind[in_file_order], None, allocators)
         target = in_file_order.argsort()
-        requests = Requests(tensor, target.repeat(counts), view, views)
+        requests = Requests(tensor, target.repeat(counts), view, views, scale)
         engine.execute(selection, requests, targets, True, self._progress, self._allow_overflow)
         return dict(zip(orders, map(tensors.wrapped, targets.results(target))))
 

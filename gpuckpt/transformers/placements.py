@@ -99,7 +99,10 @@ class Placement(NamedTuple):
 
     def view(self, strides: Shape) -> View:
         """Say the same to the engine, for a result with these strides."""
-        return _view(self.origin, self.runs, strides)._replace(offset=_dot(self.at, strides))
+        view = _view(self.origin, self.runs, strides)
+        if view.remap and self.block:
+            raise NotACopyError("it reorders the rows that it dequantises")
+        return view._replace(offset=_dot(self.at, strides), block=self.block)
 
 
 @lru_cache(maxsize=64)  # experts differ only in where they lie

@@ -1,13 +1,13 @@
 """Turns a group's conversion into views for the engine, once for each kind of group."""
 
 import copy
-import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import core_model_loading
-from transformers.core_model_loading import WeightConverter, build_glob_alternation
+from transformers.core_model_loading import build_glob_alternation
 
 from ..catalog import Catalog, Kind
 from ..core import geometry
@@ -20,7 +20,7 @@ from .names import Group
 from .placements import NotACopyError
 from .tracing import Traced
 
-NO_SCALE = -1
+_NO_SCALE = -1
 _DEQUANTISE = "transformers.integrations.finegrained_fp8", "Fp8Dequantize"
 
 
@@ -32,6 +32,9 @@ class Recipe(NamedTuple):
     source: Column
     scale: Column
     view: Column  # in `Recipes.views`
+
+    def scale_rows(self, rows: Column) -> Column:
+        return np.where(self.scale == _NO_SCALE, _NO_SCALE, rows[self.scale])
 
 
 class Recipes:
@@ -99,7 +102,7 @@ class Recipes:
             shape,
             result.dtype,
             column(each.source for each in placements),
-            column(NO_SCALE if each.scale is None else each.scale for each in placements),
+            column(_NO_SCALE if each.scale is None else each.scale for each in placements),
             column(range(len(self.views) - len(views), len(self.views))),
         )
 

@@ -9,7 +9,10 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.auto_factory import _BaseAutoModelClass, add_generation_mixin_to_remote_model
+from transformers.models.auto.auto_factory import (
+    _BaseAutoModelClass,
+    add_generation_mixin_to_remote_model,
+)
 
 Load = Callable[..., Any]
 
@@ -67,13 +70,13 @@ class _StandIns(Mapping[type, Any]):
         return config_class in self._table
 
     def __iter__(self) -> Iterator[type]:
-        return iter(self._table)
+        yield from self._table
 
     def __len__(self) -> int:
         return len(self._table)
 
 
-def _remote_class(auto_class: Any, name: Any, options: Mapping[str, Any]) -> type | None:
+def _remote_class(auto_class: Any, name: Any, options: Mapping[str, Any]) -> Any:
     """Find the class of a model that brings its own code, which is in no Auto class's table."""
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     config = options.get("config")
@@ -82,6 +85,6 @@ def _remote_class(auto_class: Any, name: Any, options: Mapping[str, Any]) -> typ
     if auto_class.__name__ not in getattr(config, "auto_map", ()):
         return None
     reference = config.auto_map[auto_class.__name__]
-    remote = get_class_from_dynamic_module(reference, name, **hub)
+    remote: Any = get_class_from_dynamic_module(reference, name, **hub)
     remote.register_for_auto_class(auto_class=auto_class)
-    return add_generation_mixin_to_remote_model(remote)
+    return add_generation_mixin_to_remote_model(remote)  # type: ignore[no-untyped-call]

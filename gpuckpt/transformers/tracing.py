@@ -4,7 +4,6 @@ transformers' own conversions run on it, so that what they mean is not written d
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -28,10 +27,8 @@ class Traced(torch.Tensor):
     def of(
         shape: Sequence[int], dtype: torch.dtype, placements: Iterable[Placement], is_cast: bool
     ) -> "Traced":
-        if 0 in shape:
-            raise NotACopyError("it has an empty tensor")
         traced: Traced = torch.Tensor._make_wrapper_subclass(Traced, shape, dtype=dtype)
-        traced.placements, traced.is_cast = list(placements), is_cast
+        traced.placements, traced.is_cast = [] if 0 in shape else list(placements), is_cast
         return traced
 
     def with_layout(self, shape: Sequence[int], placements: Iterable[Placement]) -> "Traced":
