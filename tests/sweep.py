@@ -80,8 +80,7 @@ _NEEDS = {
     },
     "deepseek_v3": {"num_key_value_heads": 4, "head_dim": 8},
     "dots1": {"n_routed_experts": 12, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note": {"per_layer_config": None},
-    "dots3_note_text": {"per_layer_config": None},
+    "dots3_note_text": {"per_layer_config": None, "num_key_value_heads": 4},
     "esm": {"vocab_size": 320, "pad_token_id": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "hunyuan_v1_dense": _HEAD_SIZE,
@@ -93,6 +92,13 @@ _NEEDS = {
     "mamba2": {"num_heads": 8},
     "ministral": _HEAD_SIZE,
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "zaya": {"num_experts_per_tok": 1},
 }
