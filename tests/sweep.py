@@ -162,7 +162,7 @@ def _describe(model) -> dict:
         ],
         "config": model.config.to_json_string(use_diff=False),
         "generation config": getattr(model, "generation_config", None),
-        "conversions": [each.source_patterns for each in model._weight_conversions],
+        "conversions": repr(getattr(model, "_weight_conversions", None)),
         "device map": getattr(model, "hf_device_map", None),
     }
     first_names: dict[int, str] = {}

@@ -88,14 +88,23 @@ def test_the_comparison_notices_differences(saved):
 
 def test_shards_variants_subfolders_and_generation_config(tmp_path):
     folder = tmp_path / "inner"
-    tiny_model("mixtral").half().save_pretrained(folder, variant="fp16", max_shard_size="1MB")
     model = tiny_model("mixtral")
     model.generation_config = GenerationConfig(do_sample=True, top_k=7)
     model.save_pretrained(folder, max_shard_size="1MB")
+    model.half().save_pretrained(other := tmp_path / "half", variant="fp16", max_shard_size="1MB")
+    for file in other.glob("*fp16*"):
+        file.rename(folder / file.name)
     whole = same(tmp_path, subfolder="inner").ours
     half = same(tmp_path, subfolder="inner", variant="fp16").ours
     assert whole.generation_config.top_k == 7
     assert not torch.equal(whole.lm_head.weight, half.lm_head.weight)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
+def test_a_pickled_model(saved, model_type):
+    folder = saved(model_type)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    assert_same_outputs(same(folder, use_safetensors=False))
 
 
 def test_other_heads_prefixes_and_sizes(saved, tmp_path):

@@ -48,7 +48,7 @@ class Loader:
         self.was_called = True
         if is_deepspeed_zero3_enabled():  # type: ignore[no-untyped-call]
             raise ValueError("gpuckpt does not load under DeepSpeed's ZeRO 3")
-        with checkpoints.open(files if len(files) > 1 else files[0]) as checkpoint:
+        with checkpoints.open(files) as checkpoint:
             if not (reason := _why_all_is_streamed(model, config)):
                 return self._load(model, checkpoint, config), None
             self.streamed = dict.fromkeys(model.state_dict(), reason)
