@@ -48,7 +48,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("jax", "tf", "torch"):
+    if name in ("jax", "tf", "torch", "transformers"):
         return importlib.import_module(f".{name}", __name__)
     if name in _MODULES:
         found = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
