@@ -334,3 +334,15 @@ def test_converting_takes_bounded_memory(tmp_path):
         assert_same(ckpt.read("o", np.s_[-1]), np.tile(block[0], 2))
     for file in tmp_path.iterdir():
         file.unlink()
+
+
+def test_an_axes_file_as_people_save_it(tmp_path):
+    for rank in range(2):
+        gpuckpt.save(tmp_path / f"rank{rank}.safetensors", {"a.q": np.full(2, rank)})
+    pattern, axes = tmp_path / "rank*", tmp_path / "axes.toml"
+    axes.write_bytes(b"\xef\xbb\xbf'a.q' = 0\r\n")
+    assert gpuckpt.join(pattern, axes).read("a.q").tolist() == [0, 0, 1, 1]
+    for text, cause in [("a.q = 0", "single quotes"), (r'"a\.q" = 0', "single quotes")]:
+        axes.write_text(text)
+        with pytest.raises(CheckpointError, match=rf"axes\.toml: .*{cause}"):
+            gpuckpt.join(pattern, axes)

@@ -4,13 +4,13 @@ import contextlib
 import operator
 import os
 import re
-import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .. import formats
 from ..catalog import Catalog
-from ..core.errors import MismatchError, suggest
+from ..core.errors import CheckpointError, MismatchError, suggest
+from ..core.toml import read_toml
 from ..formats import rank_files
 from .joined import JoinedCatalog
 
@@ -99,11 +99,12 @@ def _label(members: Sequence[Catalog]) -> str:
 
 def read_axes(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a TOML file of lines like `'.*[.]wq[.]weight' = 0`."""
-    with open(path, "rb") as file:
-        try:
-            return tomllib.load(file)
-        except ValueError as error:
-            raise ValueError(f"{os.fsdecode(path)}: {error}") from None
+    axes = read_toml(name := os.fsdecode(path), "axes")
+    for key, axis in axes.items():
+        if type(axis) is not int:
+            hint = "; put a pattern with dots in 'single quotes'" if type(axis) is dict else ""
+            raise CheckpointError(f"the axis of '{key}' is not an integer{hint}", name)
+    return axes
 
 
 def _entries(axes: Axes) -> list[tuple[re.Pattern[str], int]]:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from ..core import regions
 from ..core.errors import CheckpointError, suggest
+from ..core.toml import read_toml
 from .filters import compile_pattern
 from .templates import Template, has_groups, spare_axis, with_groups_as
 from .vocabulary import Vocabulary
@@ -146,18 +147,7 @@ def as_rules(rules: Rules) -> list[Rule]:
 
 
 def _read(path: str) -> list[Rule]:
-    import tomllib
-
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            document = tomllib.loads(file.read())
-    except OSError as error:
-        raise CheckpointError(f"cannot read the rules: {error.strerror}", path) from None
-    except UnicodeDecodeError:
-        raise CheckpointError("a rules file must be saved as UTF-8", path) from None
-    except ValueError as error:  # also for an integer of thousands of digits
-        hint = "; put patterns in 'single quotes'" if "\\" in str(error) else ""
-        raise CheckpointError(f"it is not valid TOML: {error}{hint}", path) from None
+    document = read_toml(path, "rules")
     tables = document.pop("rule", [])
     if document or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
         found = next(iter(document), "rule")

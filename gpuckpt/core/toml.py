@@ -1,0 +1,22 @@
+"""Reads the TOML files that people write, with errors that name the file."""
+
+import os
+import tomllib
+from typing import Any
+
+from .errors import CheckpointError
+
+
+def read_toml(path: str, what: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return tomllib.loads(file.read())
+    except OSError as error:
+        raise CheckpointError(f"cannot read the {what}: {error.strerror}", path) from None
+    except UnicodeDecodeError:
+        raise CheckpointError(f"a file of {what} must be saved as UTF-8", path) from None
+    except RecursionError:
+        raise CheckpointError(f"its values are nested too deeply to be {what}", path) from None
+    except ValueError as error:  # also for an integer of thousands of digits
+        hint = "; put patterns in 'single quotes'" if "\\" in str(error) else ""
+        raise CheckpointError(f"it is not valid TOML: {error}{hint}", path) from None
