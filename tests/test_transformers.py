@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, GenerationConfig
 from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import gpuckpt
 from bench.pretrained import quantise
@@ -188,6 +189,16 @@ def test_float8(saved, tmp_path, model_type, block, place):  # noqa: F811
         assert_same_outputs(same(tmp_path / "float8", dtype=dtype, device_map=place))
 
 
+def test_float8_that_stays_quantised(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    quantise(saved("qwen3_moe"), folder := tmp_path / "float8", (16, 16))
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["dequantize"] = False
+    (folder / "config.json").write_text(json.dumps(config))
+    experts = same(folder).ours.model.layers[0].mlp.experts
+    assert experts.gate_up_proj.dtype == torch.float8_e4m3fn
+
+
 def test_a_model_with_its_own_code(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -227,6 +238,14 @@ def test_patterns_that_pick_numbers_see_every_name():
         groups = Names(stored, [*renamings, merge], "", state).groups
         merged = [stored[row] for row in groups["all"].sources()]
         assert merged == [f"a.{number}.w" for number in range(30) if number not in lone]
+
+
+@pytest.mark.parametrize(
+    "step", [lambda t: t * 2, lambda t: t.view(torch.int32), lambda t: t.half().float()]
+)
+def test_changes_of_value_are_not_taken_for_copies(step):
+    with pytest.raises(NotACopyError):
+        step(tracing.stored(0, (4, 6), torch.float32))
 
 
 def _random_step(rng, shape):

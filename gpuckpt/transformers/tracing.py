@@ -82,7 +82,9 @@ def _same(tensor: Traced, **layout: Any) -> Traced:
     return tensor.with_layout(tensor.shape, tensor.placements)
 
 
-def _view(tensor: Traced, sizes: Sequence[int]) -> Traced:
+def _view(tensor: Traced, sizes: Sequence[int] | torch.dtype) -> Traced:
+    if isinstance(sizes, torch.dtype):
+        raise NotACopyError(f"it takes the bits of {tensor.dtype} for {sizes}")
     old = tuple(tensor.shape)
     new = tuple(torch.empty(old, device="meta").view(sizes).shape)
     return tensor.with_layout(new, (each.reshaped(old, new) for each in tensor.placements))
