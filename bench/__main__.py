@@ -8,14 +8,18 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from . import chart, features, loads, measure, processes, ready, scaling, torch_files
+from . import chart, features, loads, measure, pretrained, processes, ready, scaling, torch_files
 
 # Each suite's parts take a folder and `tiny`, and yield contests.
 CONTESTS = {
     "headline": {key: partial(loads.contests, key) for key in loads.HEADLINES},
     "awkward": {key: partial(loads.contests, key) for key in loads.AWKWARD},
     "features": {key: partial(features.contests, key) for key in features.INPUTS},
-    "models": {"ready": ready.contests, "torch-files": torch_files.contests},
+    "models": {
+        "pretrained": pretrained.contests,
+        "ready": ready.contests,
+        "torch-files": torch_files.contests,
+    },
     "others": {
         "merge": features.merging,
         "cli": processes.command_line,

@@ -18,6 +18,7 @@ STEPS = {
     "kernel": gpu_kernel.kernel,
     "peers": partial(gpu_peers.race, ["safetensors", "dcp"], False),
     "ready": gpu_peers.race_ready,
+    "pretrained": gpu_peers.race_pretrained,
     "sweep": gpu_loads.sweep,
     "peers-experts": partial(gpu_peers.race, ["safetensors-experts"], False),
     "peers-cold": partial(gpu_peers.race, ["safetensors"], True),

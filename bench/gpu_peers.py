@@ -14,7 +14,7 @@ from typing import Any
 
 import gpuckpt
 
-from . import isolated, page_cache, peers, ready
+from . import isolated, measure, page_cache, peers, pretrained, ready
 from .gpu_inputs import Input, as_torch
 from .measure import print_header, print_row, verdict
 from .rivals import RIVALS, Tensors
@@ -62,6 +62,19 @@ def race_ready(root: str, tiny: bool) -> None:
             extra >> 20,
             verdict(extra >> 20 < _EXTRA_MIB),
         )
+
+
+def race_pretrained(root: str, tiny: bool) -> None:
+    """Time `from_pretrained` beside transformers' own."""
+    print_header(*measure.COLUMNS)
+    if absent := [name for name in ("transformers", "accelerate") if not find_spec(name)]:
+        print_row("from_pretrained", f"{absent[0]} is not installed", *[""] * 6)
+        return
+    os.makedirs(root, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        for contest in pretrained.contests(Path(folder), tiny, DEVICE):
+            # The results are on the device, so all that the host's memory grows by is extra.
+            measure.run(contest._replace(retains=False), 2)
 
 
 def _time_pair(name: str, peer: str, fields: list[Any], device: str) -> Iterator[Any]:

@@ -15,8 +15,9 @@ def contests(folder: Path, tiny: bool, device: str = "cpu") -> Iterator[Contest]
     import transformers
 
     transformers.logging.disable_progress_bar()
-    experts = transformers.Qwen3MoeConfig(  # 9,000 experts' tensors of 120 KiB
-        num_hidden_layers=2 if tiny else 24,
+    depth = 1 if device == "cpu" else 8  # the targets on a GPU are for 8 GB or more
+    experts = transformers.Qwen3MoeConfig(  # 24 layers have 9,000 experts' tensors of 120 KiB
+        num_hidden_layers=2 if tiny else 24 * depth,
         num_experts=12 if tiny else 125,
         hidden_size=256,
         moe_intermediate_size=240,
@@ -24,7 +25,7 @@ def contests(folder: Path, tiny: bool, device: str = "cpu") -> Iterator[Contest]
         vocab_size=1024,
     )
     dense = transformers.LlamaConfig(
-        num_hidden_layers=1 if tiny else 10,
+        num_hidden_layers=1 if tiny else 10 * depth,
         hidden_size=256 if tiny else 2048,
         intermediate_size=512 if tiny else 5632,
         num_key_value_heads=16,

@@ -118,6 +118,13 @@ def test_ready_contests(tmp_path, capsys, monkeypatch):
     assert rows == ["| dcp.load with Reader", "| iterate", "| iterate"]
 
 
+def test_from_pretrained_beside_transformers(step, peers_here, monkeypatch):
+    monkeypatch.setattr(measure, "_SHORT", 0)
+    monkeypatch.setattr("gc.collect", lambda: None)
+    _, *rows = step("pretrained")
+    assert [row[2].endswith(", transformers") for row in rows] == [True] * 3
+
+
 def test_a_peer_with_wrong_values_gets_no_time(step, peers_here, monkeypatch):
     def swapped(files, device):
         tensors = RIVALS["safetensors"].warm["pread"](files, device)

@@ -22,10 +22,10 @@ def test_load(cli, device):
     status, out, err = cli("load", EXAMPLE, "--device", device)
     assert (status, err) == (0, "")
     assert re.fullmatch(
-        rf"Loaded 4 tensors, 6.8 kB, to {device}.* GB/s\); checksums verified\n", out
+        rf"Loaded 4 tensors, 6.8 kB, to {device}.* GB/s\); checksums verified; from .*\n", out
     )
     out = cli("load", EXAMPLE, "emb", "--dtype", "bfloat16", "--no-verify")[1]
-    assert re.fullmatch(r"Loaded 1 tensor, 3.2 kB, to cpu .*; checksums skipped\n", out)
+    assert re.fullmatch(r"Loaded 1 tensor, 3.2 kB, to cpu .*; checksums skipped; from .*\n", out)
 
 
 def test_ls(cli):

@@ -164,7 +164,8 @@ def merged_metadata(parts: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str,
     merged: dict[str, Any] = {}
     for file, metadata in parts:
         for key, value in metadata.items():
-            if merged.setdefault(key, value) != value:
+            first = merged.setdefault(key, value)
+            if first is not value and first != value:  # NaN differs from itself
                 merged[f"{file}:{key}"] = value
     return merged
 

@@ -6,6 +6,7 @@ import time
 from .. import devices
 from ..api import checkpoint
 from ..core.dtypes import Array
+from ..core.errors import printable
 from ..core.text import counted, size_text
 from .terminal import OK, add_casting, add_path, note_inferred, opened, progress_bar
 from .verify import note_mixing
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"Loaded {counted(len(tensors), 'tensor')}, {size_text(size)}, to {device} in "
         f"{seconds:.3f} s ({size / seconds / 1e9:.2f} GB/s); "
-        f"checksums {checked}"
+        f"checksums {checked}; from {printable(ckpt.path)}"
     )
     if checked == "verified":
         note_mixing(catalog)

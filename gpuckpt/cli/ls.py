@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         for record in tensors if arguments.graph else ():
             variable = variables.get(record["name"])
             record["graph"] = variable and variable._asdict()
-        about = {"path": ckpt.path, "format": ckpt.format, "metadata": ckpt.metadata}
+        metadata = {key: _as_json(Plain(value)) for key, value in ckpt.metadata.items()}
+        about = {"path": ckpt.path, "format": ckpt.format, "metadata": metadata}
         beside = {"constants": constants} if constants else {}
         print(json.dumps({**about, **beside, "tensors": tensors}))
     else:

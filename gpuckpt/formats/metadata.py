@@ -1,8 +1,7 @@
 """A checkpoint's metadata, as it is written and compared."""
 
 import json
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 # transformers asks safetensors files for this label, so it is written unless there is another.
@@ -16,17 +15,6 @@ def significant(metadata: Mapping[str, Any]) -> dict[str, str]:
         for key, value in metadata.items()
         if (key, value) not in DEFAULT_LABEL.items()
     }
-
-
-def joined(shards: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
-    """Merge each path's metadata. A value that differs from the first is kept as "FILE:KEY"."""
-    merged: dict[str, Any] = {}
-    for path, metadata in shards:
-        for key, value in metadata.items():
-            first = merged.setdefault(key, value)
-            if first is not value and first != value:
-                merged[f"{os.path.basename(path)}:{key}"] = value
-    return merged
 
 
 def checked(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -455,3 +455,9 @@ def test_python_2(tmp_path):
     data = (4).to_bytes(8, "little") + as_numpy(torch.arange(4.0)).tobytes()
     (tmp_path / "m").write_bytes(head + state + pickle.dumps(["1"], 2) + data)
     assert gpuckpt.load(tmp_path / "m")["w"].tolist() == [2, 3]
+
+
+def test_json_shows_values_that_it_has_no_form_for_as_text(cli, tmp_path):
+    torch.save({"w": torch.ones(1), "key": b"ab", "best": float("inf")}, tmp_path / "m.pt")
+    metadata = json.loads(cli("ls", "--json", tmp_path)[1])["metadata"]
+    assert metadata == {"key": "b'ab'", "best": "inf"}

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...catalog import Catalog, gather_shards
+from ...catalog.base import merged_metadata
 from ...core.errors import CheckpointError
 from ...storage.files import File
 from ...storage.store import Store
-from ..metadata import joined
 from ..names import Location
 from ..safetensors.shard_sets import omitted_shards, read_index
 from .nests import Contents
@@ -52,7 +52,9 @@ class TorchCatalog(PlacedCatalog):
         shards, damage = gather_shards(store, path, files, partial(_read_shard, store, numbers))
         self.damage = [*damage, *omitted_shards(store, path, set(homes.values()))]
         self.has_checksums = all(shard.has_checksums for shard in shards)
-        self.metadata = joined((shard.file.path, shard.values) for shard in shards)
+        self.metadata = merged_metadata(
+            (os.path.basename(shard.file.path), shard.values) for shard in shards
+        )
         self._repeated: dict[str, list[File]] = {}
         tensors = shards[0].tensors if len(files) == 1 else self._merged(shards, homes)
         broken = {error.file for error in damage}
