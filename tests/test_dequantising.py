@@ -91,3 +91,10 @@ def test_scales_are_verified_before_anything_is_written(tmp_path):
     with pytest.raises(CheckpointError, match="'s': checksum mismatch"):
         gpuckpt.restore({"w": out}, tmp_path, [Rule("w", scale="s")])
     assert not out.any()
+
+
+def test_a_scale_of_higher_rank_is_broadcast_from_its_last_axis(tmp_path):
+    stored = {"w": np.ones((2, 2), "i1"), "s": np.float32([1, 10]).reshape(1, 2, 1)}
+    gpuckpt.save(tmp_path / "m", stored)
+    gpuckpt.restore(out := {"w": np.zeros((2, 2), "f4")}, tmp_path, Rule("w", scale="s"))
+    assert out["w"].tolist() == [[1, 1], [10, 10]]

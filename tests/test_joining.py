@@ -346,3 +346,30 @@ def test_an_axes_file_as_people_save_it(tmp_path):
         axes.write_text(text)
         with pytest.raises(CheckpointError, match=rf"axes\.toml: .*{cause}"):
             gpuckpt.join(pattern, axes)
+
+
+def test_a_list_in_the_order_of_its_text_or_its_folder_is_refused(tmp_path):
+    files = ranks(tmp_path, 12)
+    for accident in (sorted(files), list(tmp_path.iterdir())):
+        if accident != files:
+            with pytest.raises(CheckpointError, match="which is not that of the ranks"):
+                gpuckpt.join(accident, AXES)
+
+
+def test_the_last_ranks_cannot_be_left_out_by_mistake(tmp_path):
+    files = ranks(tmp_path, 3)
+    for some, left_out in [(files[0], 1), (files[:2], 2), ([files[2]], 0)]:
+        with pytest.raises(CheckpointError, match=rf"rank{left_out}\.safetensors: .*is left out"):
+            gpuckpt.join(some, AXES)
+    assert gpuckpt.join(list(map(gpuckpt.open, files[:2])), AXES)["q"].shape == (16, 5)
+
+
+def test_ranks_of_two_steps_or_with_a_part_missing_between_them(tmp_path):
+    for rank, step in enumerate([7, 7, 8]):
+        torch.save({"q": torch.ones(2), "step": step}, tmp_path / f"rank{rank}.pt")
+    with pytest.raises(CheckpointError, match=r"rank2\.pt: its step is 8, and that of .* is 7"):
+        gpuckpt.join(tmp_path / "rank*", {"q": 0})
+    torch.save({"q": torch.ones(2)}, tmp_path / "rank2.pt")
+    torch.save({"other": torch.ones(2)}, tmp_path / "rank1.pt")
+    with pytest.raises(CheckpointError, match=r"rank1\.pt: tensor 'q': it is absent here"):
+        gpuckpt.join(tmp_path / "rank*", {"q": 0}).read("q")

@@ -214,3 +214,26 @@ def test_a_torch_save_file_gives_its_plain_values_but_no_stand_ins(tmp_path):
     assert state["step"] == 7
     with pytest.raises(dcp.CheckpointException, match=r"only torch\.load can rebuild"):
         dcp.load({"layer": None}, storage_reader=Reader(path))
+
+
+def test_text_is_never_taken_for_a_tensor_or_an_object(tmp_path):
+    gpuckpt.torch.save(tied := tmp_path / "a.safetensors", {"emb": TABLE, "head": TABLE})
+    torch.save({"x": TABLE, "pad": "<torch.pad>"}, other := tmp_path / "b.pt")
+    state = {"pad": ""}
+    dcp.load(state, storage_reader=Reader([tied, other]))
+    assert state == {"pad": "<torch.pad>"}
+    with pytest.raises((dcp.CheckpointException, RuntimeError), match="head"):
+        dcp.load({"head": torch.zeros_like(TABLE)}, storage_reader=Reader([tied, other]))
+
+
+class Committing(DefaultLoadPlanner):
+    def commit_tensor(self, read_item, tensor):
+        pass
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("float16", "too large for"), ("int8", "not cast")])
+def test_a_custom_planner_gets_the_same_checks_of_casts(tmp_path, dtype, cause):
+    gpuckpt.torch.save(path := tmp_path / "m.safetensors", {"w": torch.tensor([1e6, 1.5])})
+    state = {"w": torch.zeros(2, dtype=getattr(torch, dtype))}
+    with pytest.raises(dcp.CheckpointException, match=cause):
+        dcp.load(state, storage_reader=Reader(path), planner=Committing())

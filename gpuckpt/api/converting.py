@@ -86,7 +86,9 @@ def convert(
             _carry_graph(
                 Matches(catalog, rules) if skip else matches, tensors, writer, report, verify
             )
-        if catalog.names and not tensors:
+        objects = [name for name in catalog.unread_objects() if not (skip and skip(name))]
+        report.skipped |= dict.fromkeys(objects, "it is an object that only torch.load can rebuild")
+        if (catalog.names or objects) and not tensors:
             raise MismatchError("none of its tensors is left to write", catalog.path)
 
         kept = list(tensors.values())

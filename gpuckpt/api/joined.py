@@ -101,6 +101,13 @@ class JoinedCatalog(Catalog):
             if member not in self._borrowed:
                 member.close()
 
+    def settings(self) -> Mapping[str, Any]:
+        """Leave out those on which the members disagree."""
+        every = [item for member in self._members for item in member.settings().items()]
+        last = dict(every)
+        disputed = {key for key, value in every if ascii(value) != ascii(last[key])}
+        return {key: value for key, value in last.items() if key not in disputed}
+
     def origin(self, name: str) -> Catalog:
         return self._members[self._holders[name][0]].origin(name)
 
@@ -243,6 +250,14 @@ class JoinedCatalog(Catalog):
                 raise CheckpointError(
                     "the files that hold it differ in two numbers, as when pipeline stages each "
                     "count their layers from 0; join the files of one stage at a time"
+                )
+            counts_ranks = len({field for field in zip(*self._numbers) if len(set(field)) > 1}) == 1
+            if counts_ranks and holders[-1] - holders[0] >= len(holders):
+                lacking = min(set(range(holders[0], holders[-1])).difference(holders))
+                raise CheckpointError(
+                    "it is absent here, but the ranks on both sides have a part of it; if that is "
+                    "meant, join a list of open checkpoints",
+                    self._members[lacking].path,
                 )
 
     def _unequal(self, sound: Sequence[str]) -> dict[str, CheckpointError]:

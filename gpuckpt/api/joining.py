@@ -1,6 +1,7 @@
 """Opens several paths as one catalog, for `join` and for `open` of a list."""
 
 import contextlib
+import itertools
 import operator
 import os
 import re
@@ -17,6 +18,7 @@ from .joined import JoinedCatalog
 Axes: TypeAlias = Mapping[str, int] | str | os.PathLike[str]
 _Options: TypeAlias = Mapping[str, Any] | None
 
+_COUNTERS = ("step", "global_step", "global_steps", "iteration", "epoch")
 _KEPT_OPEN = 32  # files, as there may be thousands of ranks
 
 
@@ -44,11 +46,22 @@ def of_ranks(given: str | Sequence[str | Catalog], axes: Axes, options: _Options
         borrowed = [each for each in given if isinstance(each, Catalog)]
         paths = [member.path for member in members]
         numbers = None if borrowed else rank_files.check_numbering(paths, pattern)
+        _check_one_step(members)
         path = pattern or _label(members)
         names = {name for member in members for name in member.names}
         catalog = JoinedCatalog(path, members, _by_name(entries, names, path), numbers, borrowed)
         on_error.pop_all()
     return catalog
+
+
+def _check_one_step(members: Sequence[Catalog]) -> None:
+    for key in _COUNTERS:
+        holders = [member for member in members if key in member.metadata]
+        for first, other in itertools.pairwise(holders):
+            ours, theirs = first.metadata[key], other.metadata[key]
+            if str(ours) != str(theirs):
+                cause = f"its {key} is {theirs!r:.40}, and that of {first.path} is {ours!r:.40}"
+                raise CheckpointError(f"{cause}; join the files of one save", other.path)
 
 
 def with_constants(catalog: Catalog) -> Catalog:

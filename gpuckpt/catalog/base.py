@@ -11,7 +11,7 @@ from ..storage import hub_cache
 from ..storage.files import File
 from ..storage.store import LOCAL, Store
 from .extent import UNCHECKED
-from .records import Kind, Piece, Variable
+from .records import Kind, Piece, StandIn, Variable
 from .tables import Pieces, Tensors
 
 _T = TypeVar("_T")
@@ -61,6 +61,14 @@ class Catalog(ABC):
     def is_pickled(self, name: str) -> bool:
         """Say whether a sound tensor is the bytes of an object that `torch.save` wrote."""
         return False
+
+    def settings(self) -> Mapping[str, Any]:
+        """Return the plain values that were saved among the tensors, such as a step's number."""
+        # The metadata of safetensors is about the file, and may have a tied tensor's name as a key.
+        return {} if "safetensors" in self.format else self.metadata
+
+    def unread_objects(self) -> list[str]:
+        return [key for key, value in self.metadata.items() if type(value) is StandIn]
 
     def key_paths(self) -> Mapping[str, tuple[str | int, ...]]:
         """Return the nested keys and list indices that were joined into each name, if known."""

@@ -114,3 +114,7 @@ def decode_names(stored: Iterable[bytes]) -> Iterator[str]:
 
 def encode_name(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
+
+
+class StandIn(str):
+    """In metadata, the name of the class of a pickled object that is not read."""

@@ -8,7 +8,7 @@ from ..api import checkpoint
 from ..api.comparing import compare
 from ..api.plain_entries import plain_of
 from ..catalog.sources import Source, reporting
-from ..core.errors import printable
+from ..core.errors import listed, printable
 from ..core.text import counted
 from ..engine import Progress
 from ..formats.metadata import significant
@@ -85,6 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
         changes = list(_changes(significant(first.metadata), significant(second.metadata)))
     for change in changes:
         print(printable(change))
+    if objects := sorted({*first.unread_objects(), *second.unread_objects()}):
+        print(printable(f"Not compared, as only torch.load can rebuild them: {listed(objects)}"))
     different = len({name for name, _, counts in findings if counts})
     also = f"; the metadata differs in {counted(len(changes), 'key')}" if changes else ""
     print(f"{different:,} of {counted(len(names), 'tensor')} differ{also}")

@@ -37,7 +37,10 @@ def as_ranks(paths: Iterable[str]) -> str:
     """Return a warning if names are those of ranks, of which each holds only part of the model."""
     if sum(bool(_RANK.search(os.path.basename(path))) for path in paths) < 2:
         return ""
-    return " only for one rank's part: ranks become one model through gpuckpt.join"
+    return (
+        " only for one rank's part: for the model, give a pattern of the files, like "
+        "'consolidated.*.pth', to gpuckpt.join or with --axes"
+    )
 
 
 def check_disjoint(catalog: Catalog) -> None:

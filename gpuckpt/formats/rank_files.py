@@ -81,13 +81,53 @@ def check_numbering(paths: Sequence[str], pattern: str | None) -> list[Numbers] 
     if lost := next(absent, None):
         chosen = dict(zip(expected, lost))
         lost = tuple(chosen.get(column, column[0]) for column in columns)
-        spelled = (f"{n:0{len(old) if old[0] == '0' else 1}}" for n, old in zip(lost, digits))
         raise CheckpointError(
             "the file is missing, which leaves a gap in the numbering; copy every rank's file, or, "
             "if none was saved under this name, join a list of open checkpoints",
-            "".join(word + number for word, number in zip(words, [*spelled, ""])),
+            _renumbered(paths[0], lost),
         )
+    for field, column in enumerate(columns):
+        if _COUNTS_FROM_ZERO.search(words[field]) and (len(paths) == 1 or len(set(column)) > 1):
+            _check_no_more(paths, field)
+            _check_order(paths, numbers)
     return numbers
+
+
+def _check_no_more(paths: Sequence[str], field: int) -> None:
+    """Raise if the file of a rank that is not given lies beside those that are."""
+    numbers = _numbers(paths[0])
+    ranks = [_numbers(path)[field] for path in paths]
+    for rank in {0, max(ranks) + 1}.difference(ranks):
+        other = _renumbered(paths[0], (*numbers[:field], rank, *numbers[field + 1 :]))
+        if os.path.exists(other):
+            raise CheckpointError(
+                "this rank's file is left out; give a pattern that matches every rank's, or, to "
+                "join only some, a list of open checkpoints",
+                other,
+            )
+
+
+def _check_order(paths: Sequence[str], numbers: list[Numbers]) -> None:
+    """A list has its own order, but `sorted` and `glob` give one that nobody means."""
+    if numbers == sorted(numbers):
+        return
+    folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071
+    entries = list(dict.fromkeys(path[len(folder) :].lstrip("/").split("/")[0] for path in paths))
+    # One of the two orders of two files is always their folder's, so there it is no sign.
+    is_local = len(entries) > 2 and os.path.isdir(folder or ".")
+    on_disk = [name for name in os.listdir(folder or ".") if name in entries] if is_local else []
+    if list(paths) == sorted(paths) or entries == on_disk:
+        raise CheckpointError(
+            "the list is in the order of its text or its folder, which is not that of the ranks; "
+            "give a pattern, or, to keep this order, a list of open checkpoints",
+            paths[0],
+        )
+
+
+def _renumbered(path: str, numbers: Numbers) -> str:
+    digits = _NUMBER.findall(path)
+    spelled = (f"{n:0{len(old) if old[0] == '0' else 1}}" for n, old in zip(numbers, digits))
+    return "".join(word + number for word, number in zip(_words(path), [*spelled, ""]))
 
 
 def _words(path: str) -> list[str]:

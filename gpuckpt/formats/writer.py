@@ -25,7 +25,10 @@ class FormatWriter(ABC):
     def __init__(self, path: str, shards: int) -> None:
         if not os.path.basename(path) or os.path.isdir(path):
             example = os.path.join(path, "model")
-            raise ValueError(f"{path!r} is a folder; add a prefix, as in {example!r}")
+            raise ValueError(
+                f"{path!r} is a folder; name a file, as in {example + '.safetensors'!r}, or for "
+                f"TensorFlow's formats add a prefix, as in {example!r}"
+            )
         if path.endswith(".index") or any(p.fullmatch(path) for p in (DATA, SHARD, NUMBERED)):
             raise ValueError(f"{path!r} is named like one of several files; give the prefix alone")
         self.path, self.shards = path, shards

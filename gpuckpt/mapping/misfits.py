@@ -63,4 +63,6 @@ def _for_other_sizes(shape: Shape, room: Shape) -> str:
 
 def check_dtype(stored: DType, dtype: NumpyDType) -> None:
     if stored.numpy != dtype and not (is_float(stored.numpy) and is_float(dtype)):
-        raise MismatchError(f"{stored.name} is not cast to the destination's {dtype}")
+        is_quantised = stored.name.startswith("float8") and is_float(dtype)
+        hint = "; a rule with its scale dequantises it" if is_quantised else ""
+        raise MismatchError(f"{stored.name} is not cast to the destination's {dtype}{hint}")

@@ -34,7 +34,8 @@ def block_of(kind: Kind, scale: Kind, block: Sequence[int] | None, dtype: NumpyD
     shape, rank = kind.shape, len(kind.shape)
     if block is None:
         # Scales that are fewer in rank follow the first axes, as one for each row does.
-        counts = (*scale.shape, *(1,) * rank)[:rank]
+        extra = max(0, len(scale.shape) - rank)  # more are in front, as in broadcasting
+        counts = (*scale.shape[extra:], *(1,) * rank)[:rank]
         sides = tuple(max(size, 1) if count == 1 else 1 for size, count in zip(shape, counts))
     else:
         sides = (*(1,) * rank, *block)[len(block) :]

@@ -100,6 +100,8 @@ def save(
     Nested keys are joined by ".". In safetensors, tied weights are written under their first name,
     and the metadata maps each other name to that one.
     """
+    if isinstance(path, torch.nn.Module | Mapping):
+        raise TypeError("unlike torch.save, this takes the path first and then the model")
     writer = Writer(path, format, shards, overwrite)
     is_module = isinstance(model, torch.nn.Module)
     state = model.state_dict() if isinstance(model, torch.nn.Module) else flatten(model, ".")

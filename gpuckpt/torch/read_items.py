@@ -21,6 +21,7 @@ from . import float4, models, tensors
 from .describing import Described, plain_parts
 from .saving import host_block
 
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _READ_AHEAD = 128 << 20
 _COMPARED = 32 << 20  # bytes of a tied tensor that are held at a time
 
@@ -133,8 +134,23 @@ class TensorReads:
                 arrays = targets.results(slice(done.start, done.stop))[::-1]
                 targets.release(done.stop)
                 for index in indices[done.start : done.stop].tolist():
-                    tensor = self._resolved(index, planner).copy_(tensors.wrapped(arrays.pop()))
+                    tensor = self._resolved(index, planner)
+                    tensor.copy_(self._cast(index, tensors.wrapped(arrays.pop()), tensor.dtype))
                     planner.commit_tensor(self._items[index], tensor)
+
+    def _cast(self, index: int, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Refuse what the engine would."""
+        if dtype == stored.dtype:
+            return stored
+        if not {stored.dtype, dtype} <= _FLOATS:
+            raise self._mismatch(index, f"{stored.dtype} is not cast to the destination's {dtype}")
+        result = stored.to(dtype)
+        if not self._allow_overflow and result.isinf().sum() > stored.isinf().sum():
+            cause = (
+                f"a finite value is too large for {dtype}; allow_overflow=True makes it infinite"
+            )
+            raise self._mismatch(index, cause)
+        return result
 
     def _requests(self, indices: Column, targets: Targets) -> Requests:
         groups, view = distinct(self._box[indices], targets.kind)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.futures import Future
 
 from ..api import loading
 from ..api.checkpoint import Readable, reading
-from ..catalog import Catalog, Kind
+from ..catalog import Catalog, Kind, StandIn
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
 from ..devices import HOST
 from ..engine.fingerprint import difference, fingerprint
@@ -25,7 +24,6 @@ from . import float4, tensors
 from .read_items import TensorReads
 
 _Id = str | os.PathLike[str]
-_STAND_IN = re.compile(r"<[\w.]+>")  # how metadata shows a pickled object that it does not hold
 
 
 class Reader(StorageReader):
@@ -66,7 +64,7 @@ class Reader(StorageReader):
         catalog.check_complete()
         self._catalog = catalog
         kinds = list(map(_described, catalog.tensors.kinds))
-        entries = dict.fromkeys(_settings(catalog), _NOT_A_TENSOR)
+        entries = dict.fromkeys(catalog.settings(), _NOT_A_TENSOR)
         entries.update(zip(catalog.names, map(kinds.__getitem__, catalog.tensors.kind.tolist())))
         # Any other entry would have the planner blame the shape, or ask for nothing.
         entries.update((catalog.listing[row], _NOT_A_TENSOR) for row in catalog.tensors.faults)
@@ -116,11 +114,11 @@ class Reader(StorageReader):
 
     def _pickles(self, items: list[ReadItem]) -> dict[str, bytes]:
         """Return each entry that is not a tensor as the `torch.save` archive that planners take."""
-        catalog, settings = self._catalog, _settings(self._catalog)
+        catalog, settings = self._catalog, self._catalog.settings()
         pickles, stored = {}, []
         for name in (item.storage_index.fqn for item in items):
             if name in settings and name not in catalog.names:
-                if isinstance(value := settings[name], str) and _STAND_IN.fullmatch(value):
+                if type(value := settings[name]) is StandIn:
                     cause = f"it is {value}, an object that only torch.load can rebuild"
                     raise MismatchError(cause, catalog.path, name)
                 torch.save(value, archive := io.BytesIO())
@@ -149,9 +147,3 @@ def _described(kind: Kind) -> dcp.STORAGE_TYPES:
         dtype, size = float4.PACKED, torch.Size([*size[:-1], size[-1] // 2])
     whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
     return dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), size, [whole])
-
-
-def _settings(catalog: Catalog) -> Mapping[str, Any]:
-    """Return the plain values that were saved among the tensors, such as a step's number."""
-    # The metadata of safetensors is about the file, and may have a tied tensor's name as a key.
-    return {} if "safetensors" in catalog.format else catalog.metadata

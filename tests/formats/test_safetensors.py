@@ -162,3 +162,28 @@ def test_overwriting_replaces_every_old_file(tmp_path):
         gpuckpt.save(path, {})
     with pytest.raises(ValueError, match="'s': safetensors has no string"):
         gpuckpt.save(path, {"s": "text"}, overwrite=True)
+
+
+def _write_slices(path, corners):
+    offsets = {name: {"saved_offsets": [row, 0]} for name, row in corners.items()}
+    metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+    safetensors.numpy.save_file(dict.fromkeys(corners, np.ones((2, 3), "f4")), path, metadata)
+
+
+@pytest.mark.parametrize(("ranks", "kept"), [(2, 1), (4, 2), (6, 3)])
+def test_a_layer_on_fewer_ranks_than_its_like_shows_lost_files(tmp_path, ranks, kept):
+    for layer, count in enumerate([ranks, kept], 1):
+        for rank in range(count):
+            name = f"shard-{rank + 1:05}-model-{layer:05}-of-00002.safetensors"
+            _write_slices(tmp_path / name, {f"layers.{layer}.w": 2 * rank})
+    with pytest.raises(CheckpointError, match=rf"shard-0000{kept + 1}-model-00002-.* is missing"):
+        gpuckpt.load(tmp_path)
+
+
+def test_an_index_of_dcps_files_omits_a_shard_that_is_there(tmp_path):
+    for n in (1, 2):
+        _write_slices(tmp_path / f"model-0000{n}-of-00002.safetensors", {f"w{n}": 0})
+    index = {"weight_map": {"w1": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(CheckpointError, match="the index omits"):
+        gpuckpt.load(tmp_path / "model.safetensors.index.json")

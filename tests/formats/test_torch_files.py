@@ -461,3 +461,64 @@ def test_json_shows_values_that_it_has_no_form_for_as_text(cli, tmp_path):
     torch.save({"w": torch.ones(1), "key": b"ab", "best": float("inf")}, tmp_path / "m.pt")
     metadata = json.loads(cli("ls", "--json", tmp_path)[1])["metadata"]
     assert metadata == {"key": "b'ab'", "best": "inf"}
+
+
+def test_convert_and_diff_name_the_objects_that_they_cannot_read(cli, tmp_path):
+    torch.save({"w": torch.ones(1), "mean": np.ones(3), "pad": "<pad>"}, path := tmp_path / "m.pt")
+    assert list(gpuckpt.convert(path, tmp_path / "m.safetensors").skipped) == ["mean"]
+    assert "only torch.load can rebuild them: 'mean'\n" in cli("diff", path, path)[1]
+    torch.save({"mean": np.ones(3)}, path)
+    with pytest.raises(CheckpointError, match="none of its tensors is left"):
+        gpuckpt.convert(path, tmp_path / "empty.safetensors")
+
+
+class TwoStates:
+    def __getstate__(self):
+        return {"w": torch.zeros(1)}, {"w": torch.ones(1)}
+
+
+class NumberedState:
+    def __getstate__(self):
+        return {"n": 1, 0: torch.full((1,), 2.0)}
+
+
+class Annotated(dict):
+    pass
+
+
+def test_no_state_of_an_object_hides_a_tensor(tmp_path):
+    annotated = Annotated(a=torch.full((1,), 3.0))
+    annotated.extra = torch.full((1,), 4.0)
+    torch.save([TwoStates(), NumberedState(), annotated], tmp_path / "m.pt")
+    assert sorted(array.item() for array in gpuckpt.load(tmp_path).values()) == [0, 1, 2, 3, 4]
+
+
+def test_a_pickled_optimizer_has_parameters_as_keys(tmp_path):
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer}, tmp_path / "m.pt")
+    moments = [a.shape for name, a in gpuckpt.load(tmp_path).items() if name.endswith(".exp_avg")]
+    assert sorted(moments) == [(3,), (3, 2)]
+
+
+class Scaled(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+
+    def __init__(self, inner, scale):
+        self.inner, self.scale = inner, scale
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return function(*(a.inner if isinstance(a, cls) else a for a in args), **(kwargs or {}))
+
+
+@pytest.mark.parametrize("scale", [3, 3.0, [torch.tensor(3.0)]])
+def test_a_wrapper_with_what_may_be_a_scale_is_refused(tmp_path, scale):
+    torch.save({"w": Scaled(torch.ones(2), scale)}, tmp_path / "m.pt")
+    with pytest.raises(CheckpointError, match="Scaled"):
+        gpuckpt.load(tmp_path)

@@ -1,8 +1,10 @@
 """Names the tensors and the plain values of a pickled object, by their keys joined with dots."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ...catalog import StandIn
 from ...core.errors import CheckpointError
 from .inert_pickle import Made, Name
 from .plain_values import SCALARS, entries, fields, is_mapping, simplified
@@ -36,6 +38,7 @@ class Contents:
         self._levels: list[_Level] = []
         self._open: set[int] = set()
         self._searched: set[int] = set()
+        self._keys: dict[int, int] = {}  # a number for each key that has no spelling
         if is_tensor(root):
             self.tensors["tensor"] = root
         else:
@@ -89,10 +92,13 @@ class Contents:
         return kind in SCALARS and (kind is not int or value.bit_length() <= _LONGEST_INTEGER)
 
     def _spelled(self, key: Any) -> str:
-        key = simplified(key)
-        if type(key) is Made and type(key.arguments) is tuple and key.arguments:
-            key = key.arguments[-1]  # a member of an Enum, or a subclass of str or int
-        return str(key) if self._is_data(key) else _described(key)
+        data = simplified(key)
+        if type(data) is Made and type(data.arguments) is tuple and data.arguments:
+            data = data.arguments[-1]  # a member of an Enum, or a subclass of str or int
+        if self._is_data(data):
+            return str(data)
+        # An optimizer's state has parameters as its keys.
+        return f"<key {self._keys.setdefault(id(key), len(self._keys))}>"
 
     def _as_container(self, value: Any) -> _Children | None:
         if type(value) in (list, tuple):
@@ -101,15 +107,19 @@ class Contents:
         if type(value) is not Made:
             return None
         if value.is_keyed or is_mapping(value):
-            return self._entries(value)
+            return itertools.chain(self._entries(value), self._attached(value))
         if value.items:
-            return enumerate(value.items)
+            return itertools.chain(enumerate(value.items), self._attached(value))
         attributes = self._attributes(value)
         if type(value.maker) is Name and value.maker in _NAMESPACES:
             return attributes.items()
         if {"_parameters", "_buffers", "_modules"} <= attributes.keys():
             return self._state_dict(attributes)
         return None
+
+    def _attached(self, container: Made) -> _Children:
+        """Return the tensors that are attributes of a subclass of dict or list."""
+        return [item for item in self._attributes(container).items() if is_tensor(item[1])]
 
     def _state_dict(self, module: dict[str, Any]) -> _Children:
         unsaved = module.get("_non_persistent_buffers_set")
@@ -138,7 +148,10 @@ class Contents:
         parts = value.state if type(value.state) is tuple else (value.state,)
         if len(parts) > 2 or not all(part is None or is_mapping(part) for part in parts):
             return {}
-        return {name: each for part in parts for name, each in self._fields(part).items()}
+        found = {name: each for part in parts for name, each in self._fields(part).items()}
+        # A state of its own making may repeat a name, or have keys that are not text.
+        count = sum(1 for part in parts if part is not None for _ in entries(part))
+        return found if len(found) == count else {}
 
     def _fields(self, value: Any) -> dict[str, Any]:
         if type(value) is Made:
@@ -162,12 +175,12 @@ def _first(arguments: Any) -> list[Any]:
     return first if type(first) is list else first.items if type(first) is Made else []
 
 
-def _described(value: Any) -> str:
+def _described(value: Any) -> StandIn:
     """Return the text that stands for what is not data."""
     name = value.maker if type(value) is Made else value
     if type(name) is not Name:
-        return "<object>"
+        return StandIn("<object>")
     spelled = f"{name.module[:100]}.{name.name[:100]}"
     if name.name == "_reconstruct" and name.module.startswith("numpy"):
         spelled = "numpy.ndarray"
-    return f"<{spelled}>"
+    return StandIn(f"<{spelled}>")

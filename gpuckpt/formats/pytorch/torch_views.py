@@ -35,6 +35,7 @@ _UNREAD = {
     "_rebuild_meta_tensor_no_storage": "it was saved from the meta device, and has no values",
 }
 _MOST_WRAPPERS = 8
+_MOST_PARTS = 1000  # of an attribute that is only a setting
 
 
 class View(NamedTuple):
@@ -110,14 +111,27 @@ def dense_call(call: Made, depth: int = 0) -> Made:
     return _wrapped(subclass, arguments, holder.attributes(), depth + 1)
 
 
+def _may_be_a_factor(attribute: Any) -> bool:
+    """Say whether it is a number, or has a tensor or a float anywhere within it."""
+    parts = [attribute]
+    for part in parts:
+        if is_tensor(part) or type(simplified(part)) is float or len(parts) > _MOST_PARTS:
+            return True
+        if type(part) is Made:
+            parts += part.arguments, part.items, part.state
+        elif type(part) in (list, tuple):
+            parts += part[:_MOST_PARTS]
+    return type(attribute) is int
+
+
 def _wrapped(subclass: Name, arguments: Any, attributes: dict[str, Any], depth: int) -> Made:
     """Return the tensor that has a subclass's values, if nothing else goes into them."""
-    inner = [value for value in attributes.values() if is_tensor(value)]
+    inner = [value for value in attributes.values() if _may_be_a_factor(value)]
     # Besides the weight, these only cache the scales with which it would be cast.
     if subclass.module.startswith("torchao.") and subclass.name.endswith("Float8CastTensor"):
         inner = [attributes["_tensor"]]
     # Even with the full shape, a DTensor may hold one rank's term of a sum.
-    if len(inner) == 1 and subclass.name != "DTensor":
+    if len(inner) == 1 and is_tensor(inner[0]) and subclass.name != "DTensor":
         call = dense_call(inner[0], depth)
         view, (_, dtype, shape, *_) = view_of(call), arguments
         if (view.dtype.name, view.shape) == (dtype.name, check_shape(simplified(shape))):

@@ -8,6 +8,7 @@ The format has no checksums.
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ from ..nibbles import NIBBLES
 from .bounded_json import JsonReader
 from .header import Header, read_header
 from .shard_sets import omitted_shards, read_index, with_all_ranks
+
+_NUMBER = re.compile(r"[0-9]+")
 
 
 class _Part(NamedTuple):
@@ -80,9 +83,9 @@ class SafetensorsCatalog(Catalog):
         self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
         self._teams = {self._team(self._parts(row)) for row in self.names.values() if self._ranks}
         # DCP writes no file for a rank or a group that has no tensors, so its numbers may skip.
-        self.damage = damage
-        if not all(header.corners for header in headers):
-            self.damage = [*damage, *omitted_shards(store, path, set(homes.values()))]
+        may_skip = all(header.corners for header in headers)
+        omitted = omitted_shards(store, path, set(homes.values()), may_skip)
+        self.damage = [*damage, *omitted] or list(self._lost_from_a_layer())
         if (skipped := list(self._skipped_numbers())) and (self.damage or self._has_gaps()):
             self.damage = [*self.damage, *skipped]
 
@@ -201,6 +204,30 @@ class SafetensorsCatalog(Catalog):
 
     def _team(self, parts: Sequence[_Part]) -> frozenset[str]:
         return frozenset(self._ranks[part.file][1] for part in parts if part.file in self._ranks)
+
+    def _lost_from_a_layer(self) -> Iterator[CheckpointError]:
+        """Tensors whose names differ only in numbers, and whose slices are alike, are cut alike."""
+        families: dict[object, set[tuple[frozenset[str], str, str]]] = {}
+        for name, row in self.names.items() if self._ranks else ():
+            parts = self._parts(row)
+            if parts and parts[0].file in self._ranks and isinstance(kind := parts[0].kind, Kind):
+                _, number, count = self._ranks[parts[0].file].groups()
+                family = families.setdefault((_NUMBER.sub("", name), kind.shape, kind.dtype), set())
+                family.add((self._team(parts), number, count))
+        written = {(match[1], match[2]) for match in self._ranks.values()}
+        for family in families.values():
+            widest = max((team for team, _, _ in family), key=len)
+            lost = [
+                ranked_name(int(rank), int(number), int(count))
+                for team, number, count in family
+                if team < widest
+                for rank in widest - team
+                if (rank, number) not in written
+            ]
+            if lost:
+                cause = f"{min(lost)} is missing; copy all of the checkpoint's files"
+                yield CheckpointError(cause, self.path)
+                return
 
     def _has_gaps(self) -> bool:
         described = self.describe()

@@ -123,12 +123,18 @@ def _whole_set(store: Store, path: str) -> Location | None:
     return Location(format, f"{match['before']}{digits}{match['after']}", files)
 
 
-def omitted_shards(store: Store, index: str, named: Collection[str]) -> Iterator[CheckpointError]:
-    """Yield a fault for the first numbered set of which an index names only a part."""
+def omitted_shards(
+    store: Store, index: str, named: Collection[str], may_skip: bool = False
+) -> Iterator[CheckpointError]:
+    """Yield a fault for the first numbered set of which an index names only a part.
+
+    If its writer `may_skip` numbers, only the files that exist count.
+    """
     members = {_set_of(path): path for path in sorted(named) if not _is_ranked(path)}
     for path in members.values():
         whole = _whole_set(store, path)
-        if whole and (omitted := [file for file in whole.files if file not in named]):
+        omitted = [file for file in whole.files if file not in named] if whole else []
+        if omitted := list(filter(store.kind, omitted)) if may_skip else omitted:
             yield CheckpointError(
                 f"the index omits {listed(map(os.path.basename, omitted))} of its numbered "
                 "shards; copy or download the index and every shard of the same save",
