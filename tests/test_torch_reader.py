@@ -72,9 +72,8 @@ def test_other_formats_and_reuse(tmp_path, format):
 
 
 def test_an_open_checkpoint_stays_open_and_its_plain_values_are_offered(tmp_path):
-    gpuckpt.torch.save(tmp_path / "m", {"w": TABLE})
+    torch.save({"w": TABLE, "run": {"betas": (0.9, 0.99)}, "rng": np.ones(2)}, tmp_path / "m")
     with gpuckpt.open(tmp_path / "m") as checkpoint:
-        checkpoint._catalog.metadata = {"run.betas": (0.9, 0.99), "rng": "<numpy.ndarray>"}
         state = {"w": torch.zeros(5, 7), "run": {"betas": None}}
         dcp.load(state, storage_reader=Reader(checkpoint))
         assert state["run"] == {"betas": (0.9, 0.99)}

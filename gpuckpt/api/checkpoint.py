@@ -64,8 +64,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What the files say besides their tensors: safetensors' `__metadata__`."""
-        return dict(self._catalog.metadata)
+        """What the files hold besides tensors: safetensors' `__metadata__`, or plain values."""
+        items = self._catalog.metadata.items()
+        return {key: str(value) if isinstance(value, str) else value for key, value in items}
 
     def __getitem__(self, name: str) -> TensorInfo:
         catalog = self._catalog

@@ -11,7 +11,7 @@ DEFAULT_LABEL = {"format": "pt"}
 def significant(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Return as text the items that say something, which the default label does not."""
     return {
-        key: value if isinstance(value, str) else json.dumps(value, default=repr)
+        key: str(value) if isinstance(value, str) else json.dumps(value, default=repr)
         for key, value in metadata.items()
         if (key, value) not in DEFAULT_LABEL.items()
     }

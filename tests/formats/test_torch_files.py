@@ -442,7 +442,7 @@ def test_ranks_are_not_offered_as_whole_models(tmp_path):
     for rank in range(2):
         save({"w": torch.ones(2)}, tmp_path / f"consolidated.0{rank}.pth")
     for given in (tmp_path, tmp_path / "*.pth"):
-        with pytest.raises(CheckpointError, match=r"through gpuckpt\.join"):
+        with pytest.raises(CheckpointError, match=r"to gpuckpt\.join"):
             gpuckpt.open(given)
 
 
