@@ -134,6 +134,7 @@ def _beside_rivals(path: Path, load: Contest) -> Iterator[Contest]:
             title=f"cold {title}",
             peers=_on_the_host(rival.cold | rival.warm, path),
             target=1,
+            floor=None,  # a buffered read is no floor for a direct one
             before=partial(page_cache.forget, [path]),
         )
 

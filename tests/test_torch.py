@@ -1,3 +1,6 @@
+import mmap
+import os
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -239,3 +242,17 @@ def test_rules_count_float4_values_and_not_pairs(tmp_path, place):
     gpuckpt.torch.restore(state, path, rules, strict=False)
     assert bits(state["t"]) == b"\x31\x42"
     assert bits(state["part"]) == b"\x1f\xf2\x3f\xf4"
+
+
+def test_a_large_destination_on_the_host_asks_for_huge_pages(tmp_path):
+    if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        pytest.skip("this kernel has no huge pages")
+    gpuckpt.save(tmp_path / "m", {"w": np.ones(2 << 20, "f4")})
+    tensor = torch.frombuffer(mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE), dtype=torch.float32)
+    gpuckpt.torch.restore({"w": tensor}, tmp_path)
+    assert bool((tensor == 1).all())
+    with open("/proc/self/smaps") as file:
+        areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", file.read(), re.M | re.S)
+    middle = tensor.data_ptr() + (4 << 20)
+    (flags,) = [flags for low, high, flags in areas if int(low, 16) <= middle < int(high, 16)]
+    assert "hg" in flags.split()

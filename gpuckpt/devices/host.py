@@ -1,6 +1,7 @@
 """The numpy device, which is also the specification of the CUDA one."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from .host_copy import assign, dequantise
 from .patterns import Pattern
 
 _HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None)
 _ALIGNMENT = 64
 _SMALL = 1 << 15  # below this, a cast takes less time than the call that makes it
 _TOGETHER = 1 << 18  # bytes of small tensors that are cast by one call, and stay in the cache
@@ -44,6 +46,14 @@ def _memory(size: int) -> HostArray:
     with contextlib.suppress(OSError):  # a kernel may be built without them
         pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     return block[start:]
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Do for another library's array what numpy does for its own. It helps if that is untouched."""
+    start = address + -address % _HUGE_PAGE
+    length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):  # a refusal only costs time
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 class _HostLane(Lane, Session):

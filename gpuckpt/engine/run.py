@@ -51,6 +51,7 @@ class Run:
     def finish(self, progress: Progress | None = None) -> None:
         """Allocate the targets and fill them all. `progress` is called on this thread."""
         plan, targets = self._plan, self._targets
+        targets.prepare_own()
 
         def report() -> None:
             if progress and self._done_bytes < plan.size:

@@ -14,6 +14,7 @@ from ..core.dtypes import NumpyDType
 from ..core.geometry import Shape
 from ..devices import HOST
 from ..devices.base import Allocator, Device, Packer, Spec
+from ..devices.host import ask_for_huge_pages
 
 NEW = -1  # in place of an address
 _BYTE = np.dtype(np.uint8)
@@ -128,6 +129,16 @@ class Targets:
         """Return the end of the run of blocks from `first` that has at most `size` bytes."""
         start = self._ends[max(0, first - self._first_new)]
         return self._first_new + int(self._ends.searchsorted(start + size, "right")) - 1
+
+    def prepare_own(self) -> None:
+        """Get the caller's large host arrays ready to be written."""
+        is_large = [layout.device is HOST and layout.nbytes >> 22 > 0 for layout in self.layouts]
+        if not self._first_new or not any(is_large):
+            return
+        for target in (np.array(is_large)[self.kind] & (self.block < self._first_new)).nonzero()[0]:
+            layout = self.layouts[self.kind[target]]
+            if layout == Layout.dense(HOST, layout.shape, layout.dtype):
+                ask_for_huge_pages(self.addresses.item(self.block[target]), layout.nbytes)
 
     def allocate(self, blocks: int) -> None:
         """Give addresses to the first `blocks` blocks."""
