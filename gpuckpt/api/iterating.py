@@ -10,7 +10,7 @@ import numpy.typing as npt
 from .. import devices
 from ..core.dtypes import Array, NumpyDType, cast_target
 from ..core.errors import release_frames
-from ..engine import Draft, Run, make_plan
+from ..engine import Draft, make_plan, streamed
 from . import loading
 from .checkpoint import Readable, reading
 from .loading import Home
@@ -70,13 +70,10 @@ def stream(
                 Draft(load.selection, load.requests, load.targets, verify), streams=True
             )
             yield None
-            runs = Run(plan, load.targets, allow_overflow).completing(max_bytes)
-            with contextlib.closing(runs):
-                for done in runs:
-                    arrays = load.targets.results(slice(done.start, done.stop))[::-1]
-                    load.targets.release(done.stop)
-                    for index in done:
-                        yield load.names[index], wrap(arrays.pop())
+            arrays = streamed(plan, load.targets, max_bytes, allow_overflow)
+            with contextlib.closing(arrays):
+                # A loop's variable would keep alive an array that the caller has dropped.
+                yield from map(lambda array, name: (name, wrap(array)), arrays, load.names)
 
     def releasing() -> Iterator[Any]:
         try:

@@ -4,6 +4,10 @@ select --> Draft --> make_plan --> Run
 pieces     moves     jobs          threads
 """
 
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
 import numpy as np
 
 from ..catalog import Catalog
@@ -38,6 +42,7 @@ __all__ = [
     "make_plan",
     "read_alone",
     "select",
+    "streamed",
 ]
 
 
@@ -77,6 +82,18 @@ def execute(
     plan = make_plan(draft(selection, requests, targets, verify))
     Run(plan, targets, allow_overflow).finish(progress)
     return plan
+
+
+def streamed(
+    plan: Plan, targets: Targets, max_bytes: int, allow_overflow: bool = False
+) -> Generator[Any, None, None]:
+    """Yield each new target's array in turn, and keep no hold on it. Close this to stop early."""
+    with contextlib.closing(Run(plan, targets, allow_overflow).completing(max_bytes)) as runs:
+        for done in runs:
+            arrays = targets.results(slice(done.start, done.stop))[::-1]
+            targets.release(done.stop)
+            while arrays:
+                yield arrays.pop()
 
 
 def check(

@@ -15,13 +15,12 @@ from ..core.columns import Column, column, distinct, numbered
 from ..core.errors import MismatchError
 from ..core.geometry import Box
 from ..devices import HOST
-from ..engine import Draft, Layout, Requests, Run, Targets, View
+from ..engine import Draft, Layout, Requests, Targets, View
 from ..mapping.misfits import check_dtype, misfit
 from . import float4, models, tensors
 from .describing import Described, plain_parts
 from .saving import host_block
 
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _READ_AHEAD = 128 << 20
 _COMPARED = 32 << 20  # bytes of a tied tensor that are held at a time
 
@@ -128,21 +127,18 @@ class TensorReads:
         ]
         targets = Targets(layouts, group, largest_slab=_READ_AHEAD // 8)
         draft = Draft(self._selection, self._requests(indices, targets), targets, self._verify)
-        runs = Run(engine.make_plan(draft, streams=True), targets).completing(_READ_AHEAD)
-        with contextlib.closing(runs):
-            for done in runs:
-                arrays = targets.results(slice(done.start, done.stop))[::-1]
-                targets.release(done.stop)
-                for index in indices[done.start : done.stop].tolist():
-                    tensor = self._resolved(index, planner)
-                    tensor.copy_(self._cast(index, tensors.wrapped(arrays.pop()), tensor.dtype))
-                    planner.commit_tensor(self._items[index], tensor)
+        arrays = engine.streamed(engine.make_plan(draft, streams=True), targets, _READ_AHEAD)
+        with contextlib.closing(arrays):
+            for index in indices.tolist():
+                tensor = self._resolved(index, planner)
+                tensor.copy_(self._cast(index, tensors.wrapped(next(arrays)), tensor.dtype))
+                planner.commit_tensor(self._items[index], tensor)
 
     def _cast(self, index: int, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Refuse what the engine would."""
         if dtype == stored.dtype:
             return stored
-        if not {stored.dtype, dtype} <= _FLOATS:
+        if not {stored.dtype, dtype} <= tensors.FLOATS:
             raise self._mismatch(index, f"{stored.dtype} is not cast to the destination's {dtype}")
         result = stored.to(dtype)
         if not self._allow_overflow and result.isinf().sum() > stored.isinf().sum():

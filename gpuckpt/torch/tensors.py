@@ -25,6 +25,7 @@ TORCH_TYPES: dict[str, torch.dtype] = {
     if not dtype.bits and not dtype.held_as and hasattr(torch, dtype.name)
 }
 NAMES = {torch_type: name for name, torch_type in TORCH_TYPES.items()}
+FLOATS = {TORCH_TYPES[name] for name in dtypes.FLOATS}
 FLOAT4 = dtypes.BY_NAME["float4_e2m1fn"]
 
 
