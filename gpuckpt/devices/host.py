@@ -1,16 +1,13 @@
 """The numpy device, which is also the specification of the CUDA one."""
 
-import contextlib
-import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..core import memory
+from ..core import memory, pages
 from ..core.columns import Column
 from ..core.dtypes import Array, HostArray
 from ..core.limits import CORES, Limits
@@ -18,42 +15,8 @@ from .base import CastOverflowError, Device, Lane, Move, Session, Spec, Work
 from .host_copy import assign, dequantise
 from .patterns import Pattern
 
-_HUGE_PAGE = 2 << 20
-_LIBC = ctypes.CDLL(None)
-_ALIGNMENT = 64
 _SMALL = 1 << 15  # below this, a cast takes less time than the call that makes it
 _TOGETHER = 1 << 18  # bytes of small tensors that are cast by one call, and stay in the cache
-
-
-def _memory(size: int) -> HostArray:
-    """Return aligned bytes, on huge pages where they fit.
-
-    Page faults, not the disk cache, limit a warm load. numpy asks for huge pages too, but its
-    arrays start off a page boundary, and the small pages at both ends triple the time.
-    """
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _ALIGNMENT
-    if alignment == _ALIGNMENT or not hasattr(mmap, "MADV_HUGEPAGE"):
-        block = np.empty(size + alignment, np.uint8)
-        return block[-block.ctypes.data % alignment :]
-    # The last page is a huge one too, if that wastes little.
-    huge = (size + min(size // 64, alignment - 1)) // alignment * alignment
-    try:
-        pages = mmap.mmap(-1, max(size, huge) + alignment, mmap.MAP_PRIVATE)
-    except OSError:
-        raise MemoryError from None
-    block = np.frombuffer(pages, np.uint8)
-    start = -block.ctypes.data % alignment
-    with contextlib.suppress(OSError):  # a kernel may be built without them
-        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
-    return block[start:]
-
-
-def ask_for_huge_pages(address: int, size: int) -> None:
-    """Do for another library's array what numpy does for its own. It helps if that is untouched."""
-    start = address + -address % _HUGE_PAGE
-    length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
-    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):  # a refusal only costs time
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 class _HostLane(Lane, Session):
@@ -162,14 +125,14 @@ class HostDevice(Device):
     name = "cpu"
     # Two huge pages: smaller chunks make threads fault on the same page, and larger ones leave
     # the cache before they are hashed.
-    limits = Limits(chunk=4 << 20, workers=min(CORES, 16), alignment=_ALIGNMENT)
+    limits = Limits(chunk=4 << 20, workers=min(CORES, 16), alignment=pages.ALIGNMENT)
     slots = 1
 
     def empty(self, specs: Sequence[Spec]) -> tuple[list[Any], Column]:
         arrays = [
             np.empty(shape, dtype)
             if dtype.hasobject
-            else np.ndarray(shape, dtype, _memory(math.prod(shape) * dtype.itemsize))
+            else np.ndarray(shape, dtype, pages.allocate(math.prod(shape) * dtype.itemsize))
             for shape, dtype in specs
         ]
         return arrays, memory.addresses(arrays)
@@ -181,7 +144,7 @@ class HostDevice(Device):
         return _HostLane(work)
 
     def take_slot(self, size: int) -> HostArray:
-        return _memory(size)
+        return pages.allocate(size)
 
     def fetch(self, array: Array) -> HostArray:
         return np.asarray(array, order="C")

@@ -12,6 +12,7 @@ from ..core.columns import Column, column, filled
 from ..core.errors import CheckpointError, MismatchError
 from ..devices.base import CastOverflowError, Session, Work
 from .checksums import Checksums
+from .cold import reader_for
 from .crew import Crew
 from .plan import Job, Plan
 from .targets import Targets
@@ -38,7 +39,8 @@ class Run:
         self._plan, self._targets, self._damage = plan, targets, damage
         self._allow_overflow = allow_overflow
         self.checksums = Checksums(plan)
-        self._limits = limits = plan.draft.limits
+        self._reader, self._limits = reader_for(plan)
+        limits = self._limits
         self._lanes = min(limits.lanes_for(plan.size), max(1, len(plan.jobs)))
         self._longest_turn = 0 if self._lanes == 1 or plan.draft.is_remote else limits.longest_turn
         self._jobs: Sequence[Job] = plan.jobs
@@ -193,7 +195,13 @@ class Run:
     def _work(self, number: int, report: Callable[[], None] | None = None) -> None:
         plan, targets, crew = self._plan, self._targets, self._crew
         worker = Worker(
-            plan, targets.addresses, self._prepared, self.checksums, number, lambda: crew.error
+            plan,
+            self._reader,
+            targets.addresses,
+            self._prepared,
+            self.checksums,
+            number,
+            lambda: crew.error,
         )
         followed = -1
         try:

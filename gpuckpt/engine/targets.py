@@ -12,9 +12,9 @@ from ..core import geometry
 from ..core.columns import Column, changes, column, filled
 from ..core.dtypes import NumpyDType
 from ..core.geometry import Shape
+from ..core.pages import ask_for_huge_pages
 from ..devices import HOST
 from ..devices.base import Allocator, Device, Packer, Spec
-from ..devices.host import ask_for_huge_pages
 
 NEW = -1  # in place of an address
 _BYTE = np.dtype(np.uint8)

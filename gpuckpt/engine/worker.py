@@ -14,6 +14,7 @@ from ..core.errors import CheckpointError
 from ..devices import HOST, patterns
 from ..devices.base import Lane, Move, Session
 from ..devices.patterns import Part
+from ..storage.direct import Reader
 from .checksums import Checksums, blame
 from .moves import Moves
 from .plan import SLOT, Chunk, Decoding, Job, Plan
@@ -25,6 +26,7 @@ class Worker:
     def __init__(
         self,
         plan: Plan,
+        reader: Reader,
         addresses: Column,
         sessions: Sequence[Session],
         checksums: Checksums,
@@ -33,7 +35,7 @@ class Worker:
     ) -> None:
         self._plan, self._addresses, self._checksums = plan, addresses, checksums
         self._sessions, self._number, self._stopping = sessions, number, stopping
-        self._devices = plan.draft.devices
+        self._reader, self._devices = reader, plan.draft.devices
         self._lanes: list[Lane] = []
         self._slots: list[HostArray] = []
         self._slot_addresses: list[int] = []
@@ -107,7 +109,7 @@ class Worker:
         file = plan.draft.selection.pieces.files[chunk.file]
         for read in chunk.reads:
             try:
-                file.read_into(read.position, buffers[read.segments], read.size)
+                self._reader.read_into(file, read.position, buffers[read.segments], read.size)
             except CheckpointError as error:
                 extent = segments.extent[rows][read.segments.start]
                 yield error.at(tensor=plan.draft.names_in(extent)[0]).detached()

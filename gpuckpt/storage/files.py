@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..core.errors import CheckpointError
 from . import signatures
 
 MAX_BUFFERS = 1024  # for one read; this is IOV_MAX
-_PAGE = 1024
+PAGE = 1024  # what a FileView reads at least
 
 
 class _Descriptor(io.FileIO):
@@ -43,7 +43,7 @@ class File:
         self.size = 0
         self.fault: str | None = None
         self._keep_open = keep_open
-        self._descriptor: _Descriptor | None = None
+        self._descriptor: io.FileIO | None = None
         try:
             status = os.stat(path)
         except FileNotFoundError:
@@ -96,9 +96,19 @@ class File:
 
     def uncache(self, offset: int) -> None:
         """Ask the kernel to drop its clean pages of the file from `offset` on."""
-        with contextlib.suppress(AttributeError, OSError):  # macOS has no such call
+        self._advise("POSIX_FADV_DONTNEED", [(offset, 0)])
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Have a cold disk fetch some small (offset, size) ranges at once, before they are read."""
+        self._advise("POSIX_FADV_WILLNEED", ranges)
+
+    def _advise(self, advice: str, ranges: Iterable[tuple[int, int]]) -> None:
+        if self.remote or self.fault or not hasattr(os, advice):  # macOS takes no advice
+            return
+        with contextlib.suppress(OSError, OverflowError):
             descriptor = self._descriptor or self._open()
-            os.posix_fadvise(descriptor.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+            for offset, size in ranges:
+                os.posix_fadvise(descriptor.fileno(), offset, size, getattr(os, advice))
 
     def check_unchanged(self) -> None:
         """Raise if the bytes read so far may come from two versions of the file."""
@@ -148,10 +158,15 @@ class File:
             return None
         return f"this is not checkpoint data but {found.description}"
 
-    def _open(self) -> _Descriptor:
+    def reopen(self) -> io.FileIO:
+        """Return a new descriptor of the same version of a local file."""
         descriptor = _Descriptor(self.path)
         if _identity(os.fstat(descriptor.fileno())) != self._identity:
             raise self.changed()
+        return descriptor
+
+    def _open(self) -> io.FileIO:
+        descriptor = self.reopen()
         if self._keep_open:
             self._descriptor = descriptor
         return descriptor
@@ -166,6 +181,7 @@ class MemoryFile(File):
 
     def __init__(self, path: str, data: bytes) -> None:
         self.path, self.size, self.fault, self._data = path, len(data), None, data
+        self._descriptor = None
 
     def read_into(self, offset: int, buffers: Sequence[Any], size: int) -> None:
         scatter(self._data, offset, buffers)
@@ -173,12 +189,15 @@ class MemoryFile(File):
     def check_unchanged(self) -> None:
         pass
 
+    def reopen(self) -> io.FileIO:
+        raise io.UnsupportedOperation
+
 
 def flat_views(buffers: Sequence[Any]) -> list[Any]:
     return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
-def scatter(data: bytes, offset: int, buffers: Sequence[Any]) -> None:
+def scatter(data: bytes | memoryview, offset: int, buffers: Sequence[Any]) -> None:
     """Fill buffers in turn from bytes in memory."""
     for flat in flat_views(buffers):
         flat[:] = np.frombuffer(data, np.uint8, flat.size, offset)
@@ -198,7 +217,7 @@ def _after(buffers: Sequence[Any], count: int) -> list[Any]:
 class FileView:
     """A range of a file that slices like `bytes`, and reads only near what is looked at."""
 
-    def __init__(self, file: File, offset: int, size: int, page: int = _PAGE) -> None:
+    def __init__(self, file: File, offset: int, size: int, page: int = PAGE) -> None:
         self._file, self._offset, self._size, self._page = file, offset, size, page
         self._cached = (0, b"")
 

@@ -22,6 +22,7 @@ from ...catalog import (
     Form,
     Kind,
     Piece,
+    Pieces,
     SlicewiseCatalog,
     check_shape,
     gather_shards,
@@ -29,10 +30,11 @@ from ...catalog import (
 from ...catalog.base import checksums_prove_equal
 from ...catalog.stream import Stream
 from ...core import dtypes, geometry
+from ...core.columns import Column
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, Shape
-from ...storage.files import File
+from ...storage.files import PAGE, File
 from ...storage.store import Store
 from ..names import Location
 from ..nibbles import NIBBLES
@@ -43,6 +45,7 @@ from .torch_archive import View, check_members, find_tensor
 
 _PAIR = dtypes.BY_NAME["uint8"]  # of float4 values
 _BLOCK = 4 << 20
+_MANY = 8  # one slice in this many
 _OWN_STATE = "if each rank saved its own state under this name, leave it out; else saves are mixed"
 
 
@@ -90,11 +93,25 @@ class DcpCatalog(SlicewiseCatalog):
         boxes = dict.fromkeys(box for kind in kinds for box in kind.boxes)
         return Kind(first.shape, first.dtype, tuple(boxes))
 
+    def locate(self, rows: Column, indices: Column) -> Pieces:
+        """Each slice has a header of its own, and a cold disk should not seek them one by one."""
+        if len(rows) * _MANY >= sum(len(rank.places) for rank in self._ranks):
+            edges: dict[str, list[tuple[int, int]]] = {name: [] for name in self._files}
+            for rank in self._ranks:
+                for place in rank.places.values():
+                    if type(place.offset) is int:  # one archive ends where the next begins
+                        edges[place.file].append((max(0, place.offset - PAGE), 2 * PAGE))
+            for name, ranges in edges.items():
+                self._files[name].expect(ranges)
+        return super().locate(rows, indices)
+
     def piece(self, row: int, index: int) -> Piece:
         name, kind = self.listing[row], self.kind_at(row)
         box = kind.boxes[index]
         corner = None if kind.dtype is BYTES else _corner(_as_saved(box, kind.dtype))
-        places = [place for rank in self._listers[name] if (place := rank.place(name, corner))]
+        places = [
+            place for rank in self._listers[name] if (place := rank.places.get((name, corner)))
+        ]
         if not places:
             raise CheckpointError(f"the slice {geometry.describe(box)} is listed but not stored")
         # Ranks that save alone each write what they all hold.

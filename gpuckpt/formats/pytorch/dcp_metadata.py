@@ -53,10 +53,10 @@ class Metadata:
             metadata = inert_pickle.loads(pickled).attributes()
             tensors = metadata["state_dict_metadata"].pairs()
             self.tensors = {str.__str__(name): about for name, about in tensors}
-            self._places = _places(metadata["storage_data"], file.size)
+            self.places = _places(metadata["storage_data"], file.size)
         self._paths = metadata.get("planner_data")
-        self._counts = collections.Counter(name for name, _ in self._places)
-        self.data_files = set(map(check_inside, {place.file for place in self._places.values()}))
+        self._counts = collections.Counter(name for name, _ in self.places)
+        self.data_files = set(map(check_inside, {place.file for place in self.places.values()}))
 
     def kind_of(self, name: str) -> Kind:
         with _structure():
@@ -90,9 +90,6 @@ class Metadata:
             is_short = type(path) is tuple and len(path) <= _MOST_KEYS
             if type(name) is str and is_short and all(type(key) in (str, int) for key in path):
                 yield name, path
-
-    def place(self, name: str, corner: Shape | None) -> Place | None:
-        return self._places.get((name, corner))
 
 
 def _unpacked(shape: Shape, boxes: list[Box]) -> Kind:
