@@ -1,7 +1,7 @@
 """`save`: arrays as a writer's sources."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from .. import devices
 from ..catalog.sources import Source
 from ..core import dtypes, geometry
-from ..core.dtypes import Array, DType, HostArray
+from ..core.dtypes import Array, DType, HostArray, NumpyDType
 from ..core.geometry import Box
 from ..engine import Progress
 from ..formats.metadata import checked
@@ -48,18 +48,31 @@ def source_of(name: str, value: Any) -> Source:
     """Wrap an array, or what numpy makes an array of, for a writer."""
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")
-    if isinstance(value, Mapping):
+    is_numpy = type(value) is np.ndarray
+    if not is_numpy and isinstance(value, Mapping):
         raise TypeError(f"tensor {name!r} is a mapping; give each array in it a name of its own")
     try:
-        if not devices.is_cupy(value):
-            array = np.asarray(value)
-            # numpy's own string types would drop trailing NUL bytes.
-            is_text = array.dtype.kind in "SU" and array is not value
-            value = np.asarray(value, object) if is_text else array
-        dtype = dtypes.from_numpy(value.dtype)
+        array = value if is_numpy else _as_array(value)
+        dtype = dtypes.from_numpy(array.dtype)
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"tensor {name!r}: {error}") from None
-    return Source(name, value.shape, dtype, partial(_fetch, name, value, dtype))
+    is_ready = type(array) is np.ndarray and _is_stored_as_held(array.dtype)
+    flat = array.ravel() if is_ready and array.flags.c_contiguous else None
+    return Source(name, array.shape, dtype, partial(_fetch, name, array, dtype), None, flat)
+
+
+def _as_array(value: Any) -> Array:
+    if devices.is_cupy(value):
+        return value
+    array = np.asarray(value)
+    # numpy's own string types would drop trailing NUL bytes.
+    return np.asarray(value, object) if array.dtype.kind in "SU" else array
+
+
+@cache
+def _is_stored_as_held(held: NumpyDType) -> bool:
+    stored = dtypes.from_numpy(held)
+    return held == stored.numpy and not (stored.bits or held.hasobject)
 
 
 def _fetch(name: str, array: Array, dtype: DType, box: Box) -> HostArray:

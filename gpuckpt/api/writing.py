@@ -101,7 +101,7 @@ def _share_out(
     sources: Sequence[Source], partitions: Mapping[str, Sequence[int]], shards: int
 ) -> list[Share]:
     """Cut the tensors, and give each part to the shard that has the fewest bytes so far."""
-    known = {source.name for source in sources}
+    known = {source.name for source in sources} if partitions else set()
     for name in partitions:
         if name not in known:
             raise ValueError(f"partitions names {name!r}, which is not saved{suggest(name, known)}")

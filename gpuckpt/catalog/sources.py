@@ -20,6 +20,7 @@ class Source(NamedTuple):
     dtype: DType
     fetch: Callable[[Box], HostArray]  # gives a box as a contiguous array of `dtype`
     advance: Callable[[int], None] | None = None  # is told the bytes of each block
+    flat: HostArray | None = None  # all the values, if they are at hand as a file holds them
 
     @property
     def nbytes(self) -> int:
@@ -27,6 +28,13 @@ class Source(NamedTuple):
 
     def blocks(self, box: Box, limit: int = BLOCK_BYTES) -> Iterator[HostArray]:
         """Yield the elements of a box in row-major order, as flat arrays."""
+        flat = self.flat
+        is_whole = box == geometry.whole(self.shape)
+        if is_whole and flat is not None and 0 < flat.nbytes <= limit and not self.advance:
+            return iter((flat,))  # cutting takes longer than a small tensor takes to write
+        return self._cut(box, limit)
+
+    def _cut(self, box: Box, limit: int) -> Iterator[HostArray]:
         for part in geometry.blocks(box, self.dtype.numpy.itemsize, limit):
             block = self.fetch(part).reshape(-1)
             yield as_items(block.view(np.uint8), self.dtype) if self.dtype.bits else block

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     slab: int = 16 << 20  # small results share blocks of up to this size
     alone: int = 2 << 20  # a result of this size has a block to itself, so dropping it frees memory
     direct: int = 1 << 20  # a flat copy of this size to a GPU is worth a call of its own
-    window: int = 64 << 20  # of results that convert, diff and show hold at a time
+    window: int = 48 << 20  # of results that convert, diff and show hold at a time
     table: int = 1 << 18  # room for the table of one launch
 
     def lanes_for(self, size: int) -> int:

@@ -6,7 +6,7 @@ would lie outside JAX's reserve, and XLA lets go of it without waiting for the w
 
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -99,16 +99,18 @@ def copy_of(values: Any, place: Any) -> Any:
 
 def handed_over(results: Sequence[Any], places: Sequence[Any], names: Sequence[str]) -> list[Any]:
     """Return the engine's results as JAX arrays. Strings stay numpy arrays."""
-    arrays = list(results)
-    hosted = [
-        at for at, a in enumerate(arrays) if isinstance(a, np.ndarray) and not a.dtype.hasobject
+    home_of = cache(make_single_device_sharding)
+    return [
+        _adopted(_without_loss(array, name), home_of(place))
+        if isinstance(array, np.ndarray) and not array.dtype.hasobject
+        else array
+        for array, place, name in zip(results, places, names)
     ]
-    values = [_without_loss(arrays[at], names[at]) for at in hosted]
-    for at, array in zip(
-        hosted, jax.device_put(values, [places[at] for at in hosted], may_alias=True)
-    ):
-        arrays[at] = array
-    return arrays
+
+
+def _adopted(array: HostArray, home: Any) -> Any:
+    # `device_put` takes twice as long for each array. Neither copies on the CPU.
+    return jax.make_array_from_callback(array.shape, home, lambda _: array)
 
 
 def _without_loss(array: HostArray, name: str) -> HostArray:

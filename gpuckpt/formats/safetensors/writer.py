@@ -1,4 +1,4 @@
-"""Writes safetensors files and their index. `safetensors.py` has the layout."""
+"""Writes safetensors files and their index. `header.py` has the layout."""
 
 import json
 import math
@@ -102,8 +102,7 @@ def _write_file(out: BinaryIO, sources: Sequence[Source], metadata: dict[str, st
     end = 0
     for source in sources:
         start, end = end, end + _stored_size(source.shape, source.dtype)
-        code = _code(source.dtype)
-        header[source.name] = _About(code, source.shape, (start, end))
+        header[source.name] = _About(_code(source.dtype), source.shape, (start, end))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
