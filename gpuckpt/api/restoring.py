@@ -18,15 +18,14 @@ from ..devices.base import Allocator, Device
 from ..engine import NEW, Progress, Run, Targets
 from ..engine.arrays import describe
 from ..engine.filling import fill
-from ..engine.sharing import SharedChecksums, Team
+from ..engine.sharing import Choice, Filler, Sharing
+from ..engine.team import Team
 from ..mapping.assignment import Assignment
 from ..mapping.feeds import Destinations, Target, Windows, in_file_order, requests_of
 from ..mapping.matching import Matches
 from ..mapping.report import Report
 from ..mapping.rules import Rules, as_rules
 from .checkpoint import Readable, reading
-
-_ALONE = Team()
 
 
 @releases_on_error
@@ -101,50 +100,42 @@ def write(
     allow_overflow: bool,
     progress: Progress | None,
     allocators: Mapping[Device, Allocator] | None = None,
-    team: Team = _ALONE,
+    team: Team | None = None,
+    exchange: Choice = False,
     in_place: bool = True,
 ) -> list[Any]:
     """Fill the windows, and return the arrays that were made for those whose address is NEW.
 
     If that fails, the error names the destinations that may have changed.
     """
-    report, shared, run = assignment.report, None, None
+    report, selection = assignment.report, assignment.selection
     is_new, order = windows.addresses == NEW, np.arange(len(windows.kind))
     if is_new.any():
         order = in_file_order(assignment.feeds, windows)
         windows = windows.take(order)
-    with team.together() as needs:
-        targets = Targets(windows.layouts, windows.kind, windows.addresses, allocators)
-        requests = requests_of(assignment.feeds, assignment.ways, windows)
-        draft = engine.draft(assignment.selection, requests, targets, verify)
-        if team.gather:
-            report.bytes = _bytes_of(assignment.catalog, requests)
-            shared = SharedChecksums(draft)
-            needs.append(shared.needs())
+    targets = Targets(windows.layouts, windows.kind, windows.addresses, allocators)
+    requests = requests_of(assignment.feeds, assignment.ways, windows)
+    run: Filler
+    if team:
+        report.bytes = _bytes_of(assignment.catalog, requests)
+        run = Sharing(team, selection, requests, targets, exchange, verify).run(allow_overflow)
+    else:
+        plan = engine.make_plan(engine.draft(selection, requests, targets, verify))
+        run = Run(plan, targets, allow_overflow)
     filled = (
         np.isin(windows.destination, list(assignment.fills)).nonzero()[0]
         if assignment.fills
         else column(())
     )
     try:
-        with team.together() as findings:
-            plan = engine.make_plan(draft, shared.shares(needs) if shared else None)
-            run = Run(plan, targets, allow_overflow)
-            if len(filled):
-                fill(
-                    targets,
-                    {at: assignment.fills[windows.destination[at]] for at in filled.tolist()},
-                )
-            run.finish(progress)
-            findings += shared.findings(run.checksums.shares) if shared else []
-        if shared:
-            with team.together():
-                shared.judge(findings)
+        if len(filled):
+            fill(targets, {at: assignment.fills[windows.destination[at]] for at in filled.tolist()})
+        run.finish(progress)
     except BaseException as error:
-        if in_place and run:
+        if in_place:
             _note_touched(error, assignment, windows.destination[np.append(filled, run.touched())])
         raise
-    report.bytes_read = plan.size
+    report.bytes_read = run.size
     return targets.results(order.argsort()[is_new]) if is_new.any() else []
 
 

@@ -3,7 +3,10 @@
 import os
 from typing import NamedTuple
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORE_IDS = frozenset(
+    os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+)
+CORES = len(CORE_IDS)
 
 
 class Limits(NamedTuple):
@@ -27,7 +30,15 @@ class Limits(NamedTuple):
     direct: int = 1 << 20  # a flat copy of this size to a GPU is worth a call of its own
     window: int = 48 << 20  # of results that convert, diff and show hold at a time
     table: int = 1 << 18  # room for the table of one launch
+    round: int = 32 << 20  # what a rank reads between two exchanges with the other ranks
+    fewest_remote_workers: int = 4  # of a rank, as one connection is much slower than a network
 
     def lanes_for(self, size: int) -> int:
         """Return how many workers should read this many bytes."""
         return max(1, min(self.workers, size // self.worth_a_thread))
+
+    def among(self, ranks: int, is_remote: bool) -> "Limits":
+        """Return the limits of one of several ranks that share the same cores and disks."""
+        share = max(self.workers // ranks, self.fewest_remote_workers)
+        workers = min(self.workers, share if is_remote else max(1, CORES // ranks))
+        return self._replace(workers=workers, cold_workers=-(-self.cold_workers // ranks))

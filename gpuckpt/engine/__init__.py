@@ -43,17 +43,22 @@ __all__ = [
     "read_alone",
     "select",
     "streamed",
+    "taken",
 ]
 
 
 def draft(
-    selection: Selection, requests: Requests, targets: Targets, verify: bool | Column
+    selection: Selection,
+    requests: Requests,
+    targets: Targets,
+    verify: bool | Column,
+    chunk: int | None = None,
 ) -> Draft:
     """Work out the moves. Any scales are read first, as their tensors may come before them."""
-    if requests.scale is None or not (requests.scale >= 0).any():
-        return Draft(selection, requests, targets, verify)
-    scales = _read_scales(selection.catalog, requests.scale, verify is not False)
-    return Draft(selection, requests, targets, verify, scales)
+    scales = None
+    if requests.scale is not None and (requests.scale >= 0).any():
+        scales = _read_scales(selection.catalog, requests.scale, verify is not False)
+    return Draft(selection, requests, targets, verify, scales, chunk)
 
 
 def _read_scales(catalog: Catalog, scale: Column, verify: bool) -> Scales:
@@ -88,7 +93,12 @@ def streamed(
     plan: Plan, targets: Targets, max_bytes: int, allow_overflow: bool = False
 ) -> Generator[Any, None, None]:
     """Yield each new target's array in turn, and keep no hold on it. Close this to stop early."""
-    with contextlib.closing(Run(plan, targets, allow_overflow).completing(max_bytes)) as runs:
+    return taken(Run(plan, targets, allow_overflow).completing(max_bytes), targets)
+
+
+def taken(runs: Generator[range, None, None], targets: Targets) -> Generator[Any, None, None]:
+    """Yield the arrays of each run of targets as it is completed."""
+    with contextlib.closing(runs):
         for done in runs:
             arrays = targets.results(slice(done.start, done.stop))[::-1]
             targets.release(done.stop)

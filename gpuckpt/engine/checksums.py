@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..catalog import Extent
 from ..core.errors import CheckpointError, listed
+from .moves import Draft
 from .plan import CONTINUES, UNHASHED, Chunk, Plan
 
 
@@ -29,6 +30,15 @@ def blame(error: CheckpointError, names: Sequence[str]) -> CheckpointError:
     if len(names) > 1:
         error.cause += f" (the same block also holds {listed(names[1:])})"
     return error.at(tensor=names[0]).detached()
+
+
+def judge_parts(draft: Draft, number: int, parts: Sequence[Hashed]) -> None:
+    """Raise unless what several ranks have hashed makes up the checksum of an extent."""
+    extent = draft.extent(number)
+    try:
+        extent.judge(joined(extent, parts).crc)
+    except CheckpointError as error:
+        raise blame(error, draft.names_in(number)) from None
 
 
 class Checksums:

@@ -119,5 +119,9 @@ def _in_file(files: Sequence[File], ends: Sequence[int], place: int) -> int:
 
 def _sample(file: File, offset: int, size: int, position: int) -> int:
     """Hash the bytes at a position within a range of a file, without leaving the range."""
-    count = min(size, _SAMPLE)
-    return zlib.crc32(file.read(offset + min(position, size - count), count))
+    sample = bytearray(min(size, _SAMPLE))
+    start = offset + min(position, size - len(sample))
+    if not 0 <= start <= file.size - len(sample):
+        raise file.too_short(start + len(sample))
+    file.read_into(start, [sample], len(sample))  # `read` would fetch a whole page from a server
+    return zlib.crc32(sample)

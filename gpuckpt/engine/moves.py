@@ -22,7 +22,7 @@ from .select import Selection, code_of
 from .targets import Layout, Targets
 
 _RAW, _HASHED, _DECODED = range(3)
-_WIDEST_ITEM = 16
+WIDEST_ITEM = 16
 
 
 @dataclass(eq=False, repr=False)
@@ -52,7 +52,7 @@ class Draft:
     """Moves that are no longer than a chunk, and not yet in any order.
 
     Without targets, the pieces are only read and verified. `verify` is for all extents, or has a
-    value for each extent of the selection.
+    value for each extent of the selection. Ranks that exchange give all their drafts one `chunk`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Draft:
         targets: Targets | None,
         verify: bool | Column,
         scales: Scales | None = None,
+        chunk: int | None = None,
     ) -> None:
         self.scales = scales or Scales.none(len(requests.tensor))
         self.selection, self.only_checks = selection, targets is None
@@ -88,7 +89,7 @@ class Draft:
             self.decoded = np.array([bool(c.inflate) for c in pieces.codecs])[self.extents.codec]
             encoded = np.array([bool(form.decoder) for form in pieces.forms])
             self.decoded[self.uses.extent[encoded[places.form[self.uses.piece]]]] = True
-        self._size_chunks()
+        self._size_chunks(chunk)
         self.moves = self._find_moves(cut, targets) if targets else Moves.of([])
 
     def _find_uses(self, requests: Requests) -> Column:
@@ -115,7 +116,7 @@ class Draft:
         )
         return cut
 
-    def _size_chunks(self) -> None:
+    def _size_chunks(self, agreed: int | None) -> None:
         limits, files = self.devices[0].limits, self.selection.pieces.files
         self.is_remote = len(self.extents) > 0 and files[self.extents.file[0]].remote
         if self.is_remote:
@@ -131,6 +132,8 @@ class Draft:
         padded = size + len(self.uses) * limits.alignment
         share = 1 << (padded // limits.lanes_for(size) * 63 // 64).bit_length()
         self.limits = limits._replace(chunk=min(limits.chunk, max(share, limits.smallest_chunk)))
+        if agreed:  # the gaps in one rank's moves are read for the others
+            self.limits = limits._replace(chunk=agreed, join_gap=agreed)
 
     def _find_moves(self, cut: Column, targets: Targets) -> Moves:
         uses, places = self.uses, self.selection.pieces.places
@@ -218,7 +221,7 @@ class Draft:
         spans = column(pattern.span for pattern in self.patterns)[moves.pattern]
         is_shared = self.selection.overlapped[self.numbers][self.uses.extent[moves.use]]
         # Pieces of several types that share a segment must all stay aligned in it.
-        return moves.source - moves.source % _WIDEST_ITEM * is_shared, moves.source + spans
+        return moves.source - moves.source % WIDEST_ITEM * is_shared, moves.source + spans
 
     def reaches(self) -> tuple[Column, Column]:
         """Return the bounds of what must be read of each extent."""
@@ -228,6 +231,11 @@ class Draft:
         np.minimum.at(low, extent, start)
         np.maximum.at(high, extent, stop)
         return np.where(self.decoded, 0, low), np.where(self.decoded, length, high)
+
+    def file_numbers(self) -> Column:
+        """Return the index of each extent's file in the catalog, which is the same on any rank."""
+        numbers = {file: number for number, file in enumerate(self.selection.catalog.files)}
+        return column(numbers[file] for file in self.selection.pieces.files)[self.extents.file]
 
     def extent(self, number: int) -> Extent:
         return self.selection.pieces.piece(self.first_piece.item(number)).extent

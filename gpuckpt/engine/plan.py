@@ -94,12 +94,15 @@ class Plan:
 
 
 def make_plan(
-    draft: Draft, shares: tuple[Column, Column] | None = None, streams: bool = False
+    draft: Draft,
+    shares: tuple[Column, Column] | None = None,
+    streams: bool = False,
+    turns: Column | None = None,
 ) -> Plan:
     """`shares` narrows the range that is hashed of each extent, as offsets within it.
 
     In a plan that `streams`, a job fills only neighbouring targets, so that they can be allocated,
-    finished and let go in their order.
+    finished and let go in their order. No job reads extents that have different `turns`.
     """
     extents, uses = draft.extents, draft.uses
     low, high = shares or (filled(len(extents.length)), extents.length)
@@ -115,7 +118,7 @@ def make_plan(
     # What is only verified is read whole, even where the format has no checksums.
     covered = (draft.hashed | draft.only_checks) & ~draft.decoded
     runs = _with_gaps(draft, runs, covered, low, high)
-    edges = _chunk_edges(draft, runs, streams)
+    edges = _chunk_edges(draft, runs, streams, turns)
     segments, moves, slot_bytes = _placed(draft, runs, moves, edges)
     chunks = _chunks(draft, runs, segments, moves, edges)
     jobs = sorted([*jobs, *chunks], key=lambda job: job.extents.start) if jobs else [*chunks]
@@ -129,8 +132,9 @@ def make_plan(
 
 def _decodings(draft: Draft, moves: Moves) -> tuple[Moves, list[Job]]:
     uses = draft.uses
-    pieces = np.unique(uses.piece[draft.decoded[uses.extent]])
-    extent = draft.numbers.searchsorted(draft.selection.extent[pieces])
+    decoded = uses.take(draft.decoded[uses.extent])
+    pieces, firsts = np.unique(decoded.piece, return_index=True)
+    extent = decoded.extent[firsts]
     order = np.lexsort((draft.selection.pieces.places.offset[pieces], extent))
     rank = order.argsort()[pieces.searchsorted(uses.piece[moves.use])]
     moves = moves.take(rank.argsort(kind="stable"))
@@ -195,7 +199,7 @@ def _with_gaps(draft: Draft, runs: _Runs, covered: Column, low: Column, high: Co
     return runs.take(runs.size > 0)
 
 
-def _chunk_edges(draft: Draft, runs: _Runs, streams: bool) -> Column:
+def _chunk_edges(draft: Draft, runs: _Runs, streams: bool, turns: Column | None) -> Column:
     """Return the first run of each chunk, and then the number of runs."""
     limits, count = draft.limits, len(runs)
     if count < 2:
@@ -205,6 +209,8 @@ def _chunk_edges(draft: Draft, runs: _Runs, streams: bool) -> Column:
     # The slack lets a full segment take along the few header bytes that share its checksum.
     reach = ends.searchsorted(ends - padded + limits.chunk + limits.chunk // 64, "right")
     must_begin = changes(draft.extents.file[runs.extent])
+    if turns is not None:
+        must_begin |= changes(turns[runs.extent])
     if draft.is_remote:  # its reads should not wait for one another
         must_begin[1:] |= runs.position[1:] != (runs.position + runs.size)[:-1]
     if streams:

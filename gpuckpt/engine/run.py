@@ -1,6 +1,7 @@
 """Runs a plan on several threads. No thread or stream is still working when a run ends."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -14,6 +15,7 @@ from ..devices.base import CastOverflowError, Session, Work
 from .checksums import Checksums
 from .cold import reader_for
 from .crew import Crew
+from .moves import Draft
 from .plan import Job, Plan
 from .targets import Targets
 from .worker import Worker
@@ -24,7 +26,7 @@ _ALLOCATED_AT_ONCE = 256 << 20
 
 
 class Run:
-    """Call `finish` or `completing`, once.
+    """Call `finish`, `completing` or `paced`, once.
 
     Faults in the files are raised, or added to `damage` if that is given.
     """
@@ -49,22 +51,23 @@ class Run:
         self._given = self._given_bytes = self._done_bytes = 0
         self._begun: list[Job] = []
         self._settled: set[int] | None = None  # the finished jobs, if somebody waits for them
+        self._finished = 0  # the jobs before this one are all settled
+        self._admitted = len(plan.jobs)  # and those from this one on must not begin
+        self.size = plan.size
 
     def finish(self, progress: Progress | None = None) -> None:
         """Allocate the targets and fill them all. `progress` is called on this thread."""
         plan, targets = self._plan, self._targets
         targets.prepare_own()
 
-        def report() -> None:
-            if progress and self._done_bytes < plan.size:
-                progress(self._done_bytes, plan.size)
+        report = functools.partial(self._report, progress)
 
         # This thread works too, unless that would mean switching it to another GPU.
         joins = all(device.is_current() for device in plan.draft.devices)
         with self._threads(self._lanes - joins):
             step = self._lanes * self._limits.chunk  # just enough for every worker to start
             while targets.ready < targets.blocks and not self._crew.error:
-                self._allocate(max(targets.ready + 1, targets.blocks_within(targets.ready, step)))
+                self.allocate(max(targets.ready + 1, targets.blocks_within(targets.ready, step)))
                 step = _ALLOCATED_AT_ONCE
             if joins and self._jobs:
                 self._work(self._lanes - 1, report)
@@ -72,7 +75,7 @@ class Run:
                 with self._lock:
                     self._changed.wait(0.05 if self._crew.working else 0)
                 report()
-        self._check_files(self._jobs)
+        self.check_files(self._jobs)
         if progress:
             progress(plan.size, plan.size)
 
@@ -85,25 +88,14 @@ class Run:
         after = self._order_jobs()
         needed = np.maximum.accumulate(column([0, *(job.blocks for job in self._jobs)]))[after]
         needed = np.maximum(needed, np.maximum.accumulate(targets.block) + 1)
-        self._longest_turn = min(self._longest_turn, max_bytes // (4 * self._lanes))
-        settled: set[int] = set()
-        self._settled = settled
-        first = finished = 0
-        with self._threads(self._lanes):
+        first = 0
+        with self.paced(max_bytes):
+            self.admit(len(self._jobs))
             while first < count:
                 room = targets.blocks_within(int(targets.block[first]), max_bytes)
-                self._allocate(max(room, int(needed[first])))
-                checked = finished
-                with self._lock:
-                    while not self._crew.error:
-                        while finished in settled:
-                            finished += 1
-                        if finished >= after[first]:
-                            break
-                        self._changed.wait()
-                if self._crew.error:
-                    return
-                self._check_files(self._jobs[checked:finished])
+                self.allocate(max(room, int(needed[first])))
+                checked, finished = self._finished, self.wait(int(after[first]))
+                self.check_files(self._jobs[checked:finished])
                 done = min(
                     after.searchsorted(finished, "right"),
                     needed.searchsorted(targets.ready, "right"),
@@ -117,9 +109,44 @@ class Run:
                 )
                 run = range(first, max(first + 1, int(done)))
                 yield run
-                if self._crew.is_left_behind():
-                    raise RuntimeError("a loop cannot go on in a forked process; begin it there")
+                self.check_process()
                 first = run.stop
+
+    @contextlib.contextmanager
+    def paced(self, ahead: int) -> Iterator[None]:
+        """Have threads do the jobs that the caller admits, about `ahead` bytes at a time."""
+        self._longest_turn = min(self._longest_turn, ahead // (4 * self._lanes))
+        self._settled, self._admitted = set(), 0
+        with self._threads(self._lanes):
+            yield
+
+    def admit(self, jobs: int) -> None:
+        """Let the first `jobs` jobs begin, once their targets are allocated."""
+        with self._lock:
+            self._admitted = jobs
+            self._changed.notify_all()
+
+    def wait(self, jobs: int, progress: Progress | None = None) -> int:
+        """Wait until at least the first `jobs` jobs are in their targets. Returns how many are."""
+        assert self._settled is not None
+        while True:
+            with self._lock:
+                while self._finished in self._settled:
+                    self._finished += 1
+                if self._crew.error:
+                    raise self._crew.error
+                if self._finished >= jobs:
+                    return self._finished
+                self._changed.wait()
+            self._report(progress)
+
+    def check_process(self) -> None:
+        if self._crew.is_left_behind():
+            raise RuntimeError("a loop cannot go on in a forked process; begin it there")
+
+    def _report(self, progress: Progress | None) -> None:
+        if progress and self._done_bytes < self.size:
+            progress(self._done_bytes, self.size)
 
     def _order_jobs(self) -> Column:
         """Sort the jobs by their first targets. Returns how many each target must wait for."""
@@ -141,7 +168,8 @@ class Run:
         begun = column(itertools.chain.from_iterable(job.extents for job in self._begun))
         return np.unique(uses.target[np.isin(uses.extent, begun)])
 
-    def _allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int) -> None:
+        """Give memory to the first blocks of the targets, and so work to the workers."""
         if blocks <= self._targets.ready:
             return
         for session in self._prepared:
@@ -150,39 +178,21 @@ class Run:
         with self._lock:
             self._changed.notify_all()
 
-    def _check_files(self, jobs: Sequence[Job]) -> None:
+    def check_files(self, jobs: Sequence[Job]) -> None:
+        """Raise if a file that these jobs have read has changed."""
         draft = self._plan.draft
         numbers = {draft.extents.file.item(job.extents.start) for job in jobs}
         files = [draft.selection.pieces.files[number] for number in sorted(numbers)]
         for _, (first, *others) in itertools.groupby(files, lambda file: file.checker):
             first.check_reads([first, *others])
 
-    def _sessions(self) -> list[Session]:
-        plan, sessions = self._plan, []
-        for number, device in enumerate(plan.draft.devices):
-            own = [moves.pattern[moves.device == number] for moves in (plan.moves, plan.decoded)]
-            counts = np.bincount(np.concatenate(own)).tolist()
-            patterns = {pattern: count for pattern, count in zip(plan.patterns, counts) if count}
-            allocator = self._targets.allocator(device)
-            work = Work(
-                patterns,
-                plan.rows,
-                plan.draft.scales.values,
-                plan.draft.uses.first_scale,
-                len(plan.draft.devices),
-                self._lanes,
-                plan.slot_bytes,
-                allocator,
-                self._allow_overflow,
-            )
-            sessions.append(device.prepare(work))
-        return sessions
-
     @contextlib.contextmanager
     def _threads(self, count: int) -> Iterator[None]:
         """Have `count` threads work meanwhile."""
         try:
-            self._prepared = self._sessions()
+            self._prepared = prepare_devices(
+                self._plan, self._targets, self._lanes, self._allow_overflow
+            )
             with self._crew:
                 self._crew.start(self._work, count if self._jobs else 0)
                 yield
@@ -221,7 +231,7 @@ class Run:
                             self._changed.notify_all()
                 worker.settle()
         except CastOverflowError as overflow:
-            raise self._overflow_error(overflow.use) from None
+            raise overflow_error(plan.draft, targets, overflow.use) from None
 
     def _do(self, job: Job, worker: Worker) -> None:
         with self._lock:
@@ -242,7 +252,8 @@ class Run:
         """
 
         def is_admitted() -> bool:
-            return self._jobs[self._given].blocks <= self._targets.ready
+            has_memory = self._jobs[self._given].blocks <= self._targets.ready
+            return has_memory and self._given < self._admitted
 
         count = len(self._jobs)
         with self._lock:
@@ -261,12 +272,37 @@ class Run:
                     break
             return range(first, self._given)
 
-    def _overflow_error(self, use: int) -> CheckpointError:
-        catalog, uses = self._plan.draft.selection.catalog, self._plan.draft.uses
-        dtype = self._targets.layouts[self._targets.kind[uses.target[use]]].dtype
-        return MismatchError(
-            f"a finite value is too large for {dtype.name}; choose a wider dtype, or give "
-            "allow_overflow=True or --allow-overflow to make such values infinite",
-            catalog.path,
-            catalog.listing[uses.tensor[use]],
+
+def prepare_devices(
+    plan: Plan, targets: Targets, lanes: int, allow_overflow: bool
+) -> list[Session]:
+    """Get each of a plan's devices ready for its moves."""
+    sessions = []
+    for number, device in enumerate(plan.draft.devices):
+        own = [moves.pattern[moves.device == number] for moves in (plan.moves, plan.decoded)]
+        counts = np.bincount(np.concatenate(own)).tolist()
+        patterns = {pattern: count for pattern, count in zip(plan.patterns, counts) if count}
+        work = Work(
+            patterns,
+            plan.rows,
+            plan.draft.scales.values,
+            plan.draft.uses.first_scale,
+            len(plan.draft.devices),
+            lanes,
+            plan.slot_bytes,
+            targets.allocator(device),
+            allow_overflow,
         )
+        sessions.append(device.prepare(work))
+    return sessions
+
+
+def overflow_error(draft: Draft, targets: Targets, use: int) -> CheckpointError:
+    catalog, uses = draft.selection.catalog, draft.uses
+    dtype = targets.layouts[targets.kind[uses.target[use]]].dtype
+    return MismatchError(
+        f"a finite value is too large for {dtype.name}; choose a wider dtype, or give "
+        "allow_overflow=True or --allow-overflow to make such values infinite",
+        catalog.path,
+        catalog.listing[uses.tensor[use]],
+    )

@@ -1,48 +1,173 @@
-"""Lets the ranks of one restore fail together, and share the work of verifying.
+"""Several ranks serve their requests together: they agree on how, and then share the work.
 
-A checksum covers a whole extent, of which a rank may need little. Where the ranks' byte ranges
-in an extent do not interleave, each hashes only its own range, stretched to meet the next. They
-then exchange those checksums, and every rank combines them into the stored one.
+Without an exchange, each reads what it needs. A checksum covers a whole extent, of which a rank may
+need little. Where the ranks' byte ranges in an extent do not interleave, each hashes only its own
+range, stretched to meet the next, and every rank combines those checksums into the stored one.
 """
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from ..core.columns import Column, filled
+import numpy as np
+
+from .. import engine
+from ..catalog import Catalog
+from ..core.columns import Column, filled, ranked
 from ..core.errors import CheckpointError
-from .checksums import Hashed, joined
+from ..core.limits import CORE_IDS, Limits
+from ..devices import HOST
+from .checksums import Hashed, judge_parts
+from .exchange.needs import Needs, needs_of, stacked
+from .exchange.rounds import Exchange
 from .fingerprint import Fingerprint, difference, fingerprint
 from .moves import Draft
+from .plan import make_plan
+from .requests import Requests
+from .run import Progress, Run
+from .select import Selection
+from .targets import Targets
+from .team import Team, Wire
 
+Choice: TypeAlias = Literal["auto"] | bool
 _Key: TypeAlias = tuple[int, int, int]  # an extent on any rank: file number, offset, size
 
 
-class Team(NamedTuple):
-    """`gather` sends a value to all ranks, and returns each one's. A lone rank has none."""
+def check_choice(exchange: object) -> None:
+    if not isinstance(exchange, bool) and exchange != "auto":
+        raise ValueError(f"exchange must be 'auto', True or False, not {exchange!r}")
 
-    gather: Callable[[Any], Mapping[int, Any]] | None = None
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[list[Any]]:
-        """Run a step on every rank, and raise on all of them if it fails on one.
+class Filler(Protocol):
+    """A `Run`, or one rank's part in a run of several."""
 
-        What the step appends to the list is, afterwards, replaced by what all ranks appended.
-        """
-        values: list[Any] = []
-        try:
-            yield values
-        except BaseException as error:
-            if self.gather:
-                self.gather((f"{type(error).__name__}: {error}", []))
-            raise
-        if self.gather:
-            answers = sorted(self.gather((None, values)).items())
-            for rank, (failure, _) in answers:
-                if failure:
-                    raise CheckpointError(f"rank {rank} failed with {' '.join(failure.split())}")
-            values[:] = [value for _, (_, theirs) in answers for value in theirs]
+    size: int  # the bytes that it reads
+
+    def finish(self, progress: Progress | None = None) -> None: ...
+
+    def touched(self) -> Column: ...
+
+
+class _Rank(NamedTuple):
+    """What one rank tells the others before any plans."""
+
+    path: str
+    fingerprint: Fingerprint
+    host: str
+    cores: frozenset[int]
+    is_remote: bool
+    has_gpu: bool
+    limits: Limits
+    exchange: Choice
+    verify: bool
+    window: int | None
+
+
+class Sharing:
+    """Making one is collective, and raises if the ranks have opened different checkpoints."""
+
+    def __init__(
+        self,
+        team: Team,
+        selection: Selection,
+        requests: Requests,
+        targets: Targets,
+        exchange: Choice,
+        verify: bool,
+        window: int | None = None,
+    ) -> None:
+        """`window` is for targets that are taken in turn: the bytes that a round may bring."""
+        self._team, self._catalog = team, selection.catalog
+        self._selection, self._requests, self._targets = selection, requests, targets
+        self._devices = {layout.device for layout in targets.layouts}
+        gpus = self._devices - {HOST}
+        self._own = own = _Rank(
+            self._catalog.path,
+            fingerprint(self._catalog),
+            socket.gethostname(),
+            CORE_IDS,
+            any(file.remote for file in self._catalog.files),
+            bool(gpus),
+            next(iter(gpus), HOST).limits,
+            exchange,
+            verify,
+            window,
+        )
+        self._ranks = team.meet("stream" if window else "restore", own)
+        for other in self._ranks:
+            if other.exchange != exchange:
+                raise ValueError(f"exchange is {exchange!r} here, and {other.exchange!r} elsewhere")
+            if cause := difference(self._catalog, own.fingerprint, other.fingerprint):
+                raise _different(self._catalog, other.path, cause)
+        self._wire = self._choose_wire()
+
+    def run(self, allow_overflow: bool) -> Filler:
+        """Return what fills the targets, with an exchange or without, as all ranks decide alike."""
+        if self._wire:
+            return self.exchange(allow_overflow)
+        draft = self._draft(self._own.verify)
+        paths = [rank.path for rank in self._ranks]
+        return _SideBySide(self._team, paths, draft, self._targets, allow_overflow)
+
+    def exchange(self, allow_overflow: bool) -> Exchange:
+        ranks, wire, window = self._ranks, self._wire, self._own.window
+        assert wire
+        limits = min((rank.limits for rank in ranks), key=lambda limits: limits.chunk)
+        if any(rank.is_remote for rank in ranks):
+            limits = limits._replace(join_gap=limits.remote_join_gap)
+        if window:
+            window = max(limits.chunk, min(rank.window or window for rank in ranks))
+        self._targets.add_spare()
+        # A rank that wants its bytes verified may not be the one that reads them.
+        draft = self._draft(any(rank.verify for rank in ranks), limits.chunk)
+        everyone = self._team.meet("needs", needs_of(draft, self._team.rank, bool(window)))
+        self._check_checksums(draft, everyone)
+        return Exchange(
+            self._team, wire, everyone, draft, self._targets, limits, window, allow_overflow
+        )
+
+    def _choose_wire(self) -> Wire | None:
+        """Return the way to exchange, unless the ranks had better read for themselves."""
+        ranks, exchange = self._ranks, self._own.exchange
+        if not exchange:
+            return None
+        wire = self._team.wire(self._devices, all(rank.has_gpu for rank in ranks))
+        if exchange is True and not wire:
+            raise ValueError("no process group holds just these ranks; give one as group=")
+        # On one host the page cache shares a local file faster than sockets do.
+        pays = len({rank.host for rank in ranks}) > 1 or any(rank.is_remote for rank in ranks)
+        return wire if wire and (exchange is True or pays or wire.joins_gpus) else None
+
+    def _draft(self, verify: bool, chunk: int | None = None) -> Draft:
+        draft = engine.draft(self._selection, self._requests, self._targets, verify, chunk)
+        own = self._own
+        neighbours = sum(
+            rank.host == own.host and not rank.cores.isdisjoint(own.cores) for rank in self._ranks
+        )
+        draft.limits = draft.limits.among(neighbours, draft.is_remote)
+        return draft
+
+    def _check_checksums(self, draft: Draft, everyone: Sequence[Needs]) -> None:
+        """Raise if another rank expects another checksum of one of this rank's extents."""
+        own = everyone[self._team.rank].extents
+        listed = stacked([own, *(needs.extents for needs in everyone)])
+        firsts, number = ranked(listed.file, listed.start, listed.length)
+        first = firsts[number]
+        differing = ((listed.checksum != listed.checksum[first]) & (first < len(own))).nonzero()[0]
+        if len(differing):
+            ends = np.cumsum([len(needs.extents) for needs in everyone]) + len(own)
+            other = self._ranks[ends.searchsorted(differing[0], "right")]
+            name = draft.names_in(first[differing[0]])[0]
+            raise _different(self._catalog, other.path, f"tensor '{name}' differs")
+
+
+def _different(catalog: Catalog, other_path: str, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"the ranks have opened different checkpoints, this one and another rank's "
+        f"'{other_path}': {cause}",
+        catalog.path,
+    )
 
 
 class _Need(NamedTuple):
@@ -53,49 +178,43 @@ class _Need(NamedTuple):
     checksum: int
 
 
-class _Needs(NamedTuple):
-    """What one rank tells the others before anything is written."""
+class _SideBySide:
+    """A run in which a rank reads for itself, and shares only the hashing."""
 
-    path: str
-    fingerprint: Fingerprint
-    extents: Mapping[_Key, _Need]
-
-
-class SharedChecksums:
-    """One rank's part in verifying the extents that several ranks read."""
-
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._catalog = draft, draft.selection.catalog
-        self._fingerprint = fingerprint(self._catalog)
-        extents, files = draft.extents, draft.selection.pieces.files
-        numbers = {file: number for number, file in enumerate(self._catalog.files)}
-        file = [numbers[files[number]] for number in extents.file.tolist()]
-        self._keys = list(zip(file, extents.start.tolist(), extents.length.tolist()))
+    def __init__(
+        self, team: Team, paths: Sequence[str], draft: Draft, targets: Targets, allow_overflow: bool
+    ) -> None:
+        self._team, self._draft, extents = team, draft, draft.extents
+        places = draft.file_numbers(), extents.start, extents.length
+        self._keys: list[_Key] = list(zip(*(each.tolist() for each in places)))
         needs = map(_Need, *(each.tolist() for each in (*draft.reaches(), extents.checksum)))
-        self._needs = dict(itertools.compress(zip(self._keys, needs), draft.hashed))
+        own = dict(itertools.compress(zip(self._keys, needs), draft.hashed))
         self._shared: list[int] = []
+        plan = make_plan(draft, self._shares(own, team.meet("needs", own), paths))
+        self._run = Run(plan, targets, allow_overflow)
+        self.size = plan.size
 
-    def needs(self) -> Any:
-        """Return what the other ranks must know of this one's reads."""
-        return _Needs(self._catalog.path, self._fingerprint, self._needs)
+    def touched(self) -> Column:
+        return self._run.touched()
 
-    def shares(self, everyone: Sequence[_Needs]) -> tuple[Column, Column]:
-        """Return the range that this rank is to hash of each extent.
-
-        Raises if the ranks have opened different checkpoints, even if it reads nothing.
-        """
-        for other in everyone:
-            if cause := difference(self._catalog, self._fingerprint, other.fingerprint):
-                raise self._different(other, cause)
-        high = self._draft.extents.length.copy()
+    def _shares(
+        self,
+        needs: Mapping[_Key, _Need],
+        everyone: Sequence[Mapping[_Key, _Need]],
+        paths: Sequence[str],
+    ) -> tuple[Column, Column]:
+        """Return the range that this rank is to hash of each extent."""
+        draft = self._draft
+        high = draft.extents.length.copy()
         low = filled(len(high))
-        for number in self._draft.hashed.nonzero()[0].tolist():
+        for number in draft.hashed.nonzero()[0].tolist():
             key = self._keys[number]
-            own, theirs = self._needs[key], set()
-            for other in everyone:
-                need = other.extents.get(key, own)
+            own, theirs = needs[key], set()
+            for path, other in zip(paths, everyone):
+                need = other.get(key, own)
                 if need.checksum != own.checksum:
-                    raise self._different(other, f"tensor '{self._name(number)}' differs")
+                    cause = f"tensor '{draft.names_in(number)[0]}' differs"
+                    raise _different(draft.selection.catalog, path, cause)
                 theirs.add(need)
             ranges = sorted(theirs)
             if len(ranges) > 1 and all(a.stop <= b.start for a, b in itertools.pairwise(ranges)):
@@ -105,30 +224,14 @@ class SharedChecksums:
                 self._shared.append(number)
         return low, high
 
-    def findings(self, shares: Mapping[int, Hashed]) -> list[tuple[_Key, Hashed]]:
-        """Name this rank's partial checksums as every rank does."""
-        return [(self._keys[number], hashed) for number, hashed in shares.items()]
-
-    def judge(self, findings: Sequence[tuple[_Key, Hashed]]) -> None:
-        """Raise unless the ranks' parts make up each of this rank's extents and its checksum."""
-        parts: dict[_Key, set[Hashed]] = {}
-        for key, hashed in findings:
-            parts.setdefault(key, set()).add(hashed)
+    def finish(self, progress: Progress | None = None) -> None:
+        """Fill the targets. Raises on every rank if one fails."""
+        self._run.finish(progress)
+        own = {self._keys[number]: part for number, part in self._run.checksums.shares.items()}
+        everyone = self._team.meet("checksums", own)
         for number in self._shared:
-            extent = self._draft.extent(number)
-            found = joined(extent, list(parts[self._keys[number]]))
-            try:
-                # Replicas that read different bytes count twice, and so fail too.
-                extent.judge(found.crc)
-            except CheckpointError as error:
-                raise error.at(tensor=self._name(number)) from None
-
-    def _name(self, extent: int) -> str:
-        return self._draft.names_in(extent)[0]
-
-    def _different(self, other: _Needs, cause: str) -> CheckpointError:
-        return CheckpointError(
-            f"the ranks have opened different checkpoints, this one and another rank's "
-            f"'{other.path}': {cause}",
-            self._catalog.path,
-        )
+            key = self._keys[number]
+            # Replicas that read different bytes count twice, and so fail too.
+            parts: set[Hashed] = {theirs[key] for theirs in everyone if key in theirs}
+            judge_parts(self._draft, number, list(parts))
+        self._team.end()

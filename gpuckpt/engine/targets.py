@@ -72,6 +72,13 @@ class Targets:
             self._lay_out(new, largest_slab)
         self.addresses = np.concatenate([own, filled(len(self._orders))])
 
+    def add_spare(self) -> None:
+        """Before any planning, add the block `spare`, for memory that is no target's."""
+        self.spare = self._first_new
+        self.block[self.block >= self.spare] += 1
+        self.addresses = np.insert(self.addresses, self.spare, 0)
+        self.ready = self._first_new = self.spare + 1
+
     def allocator(self, device: Device) -> Allocator:
         return self._allocators.get(device, device)
 

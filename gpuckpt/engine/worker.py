@@ -117,23 +117,13 @@ class Worker:
         if plan.draft.verify:
             yield from self._checksums.faults_in(chunk, buffers)
         if chunk.moves.start < chunk.moves.stop:
-            moves = self._listed(plan.moves, chunk.moves, slot)
+            moves = addressed(plan, self._addresses, plan.moves, chunk.moves, slot)
             if len(self._lanes) == 1:
                 self._pending = [moves]
             else:
                 for device, move in zip(plan.moves.device[chunk.moves].tolist(), moves):
                     self._pending[device].append(move)
             self._flush()
-
-    def _listed(self, moves: Moves, rows: slice, source: int) -> list[Move]:
-        patterns, address = self._plan.patterns, self._addresses.item
-        columns = moves.pattern, moves.source, moves.block, moves.offset, moves.use
-        return [
-            (patterns[pattern], source + start, address(block) + offset, block, use)
-            for pattern, start, block, offset, use in zip(
-                *[each[rows].tolist() for each in columns]
-            )
-        ]
 
     def _decode(self, job: Decoding) -> Iterator[CheckpointError]:
         plan, (number,) = self._plan, job.extents
@@ -157,7 +147,8 @@ class Worker:
         plan, selection = self._plan, self._plan.draft.selection
         tensor, box = selection.slice_of(row)
         dtype, count = selection.catalog.kind_at(tensor).dtype, geometry.volume(box)
-        moves = list(zip(plan.decoded.device[rows].tolist(), self._listed(plan.decoded, rows, 0)))
+        listed = addressed(plan, self._addresses, plan.decoded, rows, 0)
+        moves = list(zip(plan.decoded.device[rows].tolist(), listed))
         itemsize = dtype.numpy.itemsize
         step, done = plan.draft.limits.chunk // itemsize, 0
         for batch in decoder(stream, dtype, count):
@@ -202,3 +193,13 @@ class Worker:
         self._slots[self._turn][at : at + values.nbytes] = values.view(np.uint8)
         self._gathered += values.nbytes + -values.nbytes % self._plan.draft.limits.alignment
         return slot + at
+
+
+def addressed(plan: Plan, addresses: Column, moves: Moves, rows: slice, source: int) -> list[Move]:
+    """Return some moves as a lane takes them, given the blocks' addresses and the source's."""
+    patterns, address = plan.patterns, addresses.item
+    columns = moves.pattern, moves.source, moves.block, moves.offset, moves.use
+    return [
+        (patterns[pattern], source + start, address(block) + offset, block, use)
+        for pattern, start, block, offset, use in zip(*[each[rows].tolist() for each in columns])
+    ]

@@ -14,11 +14,12 @@ from ..api.writing import Writer
 from ..core.errors import releases_on_error
 from ..core.nesting import empty_branches, flatten
 from ..engine import NEW, Progress
+from ..engine.sharing import Choice, check_choice
 from ..formats.metadata import checked
 from ..mapping.assignment import Assignment
 from ..mapping.report import Report
 from ..mapping.rules import Rules
-from . import dtensor, float4, models, saving, tensors
+from . import dtensor, float4, models, ranks, saving, tensors
 from .describing import Described, identity, plain_parts
 from .extra_state import ExtraState
 from .tensors import Device
@@ -68,6 +69,7 @@ def iterate(
     dtype: torch.dtype | str | None = None,
     max_bytes: int = iterating.MAX_BYTES,
     *,
+    group: ranks.Group = None,
     verify: bool = True,
     allow_overflow: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -75,11 +77,15 @@ def iterate(
     """Like `gpuckpt.iterate`, but gives torch tensors.
 
     >>> model.load_weights(gpuckpt.torch.iterate("model.safetensors", device=0))
+
+    With a process `group`, all its ranks must make the call and finish the loop. Each reads a share
+    of the tensors, and is sent the rest of those that it has named.
     """
-    home, cast = tensors.home_of(device), tensors.cast_of(dtype)
-    return iterating.stream(
-        path, names, home, cast, max_bytes, verify, allow_overflow, storage_options, tensors.wrapped
-    )
+    team = ranks.team_of(group) if ranks.size_of(group) > 1 else None
+    with team or contextlib.nullcontext():
+        home, cast = tensors.home_of(device), tensors.cast_of(dtype)
+        options = max_bytes, verify, allow_overflow, storage_options
+        return iterating.stream(path, names, home, cast, *options, tensors.wrapped, team)
 
 
 def save(
@@ -122,6 +128,8 @@ def restore(
     dry_run: bool = False,
     *,
     device: Device = "auto",
+    exchange: Choice = "auto",
+    group: ranks.Group = None,
     drop_optimizer: bool = False,
     verify: bool = True,
     allow_overflow: bool = False,
@@ -133,31 +141,35 @@ def restore(
     >>> print(gpuckpt.torch.restore(model, "bert_model.ckpt", rules="bert.toml"))
 
     Tensors on the `meta` device are replaced by new ones on `device`. Others stay where they are.
-    If there are DTensors, every rank of their mesh must make the call, and restores its own share.
+
+    Every rank of `group` must make the call. By default those are the ranks of the DTensors' mesh,
+    or without DTensors this rank alone, or all if `exchange` is True. In an exchange each rank
+    reads a part, and sends the others what they need of it. "auto" chooses that for a remote store,
+    for NCCL, and for ranks on several hosts.
     """
     start = time.perf_counter()
     state = models.state_of(model)
-    team = dtensor.team_of(state.values())
-    with contextlib.ExitStack() as stack:
-        with team.together():
-            extra = ExtraState(model, state)
-            for name in extra.names:
-                state.pop(name, None)
-            parts = plain_parts(state)
-            unsaved = models.unsaved(model, dict(zip(state, parts)))
-            catalog = stack.enter_context(reading(path, storage_options))
-            matches = restoring.match(catalog, rules, drop_optimizer)
-            added = unsaved | extra.destinations(matches)
-            branches = list(empty_branches(model, ".")) if isinstance(model, Mapping) else []
-            described = Described(
-                state := state | added, parts + plain_parts(added), unsaved, branches
-            )
-            assignment = Assignment(matches, described.destinations, strict)
-            staging = float4.Staging()
-            windows, places = described.windows(assignment.written, device, staging)
-            restoring.check_apart(assignment, windows)
-            models.wait_for(places)
+    team = ranks.team_of(group, dtensor.groups_of(state.values()), exchange is True)
+    with team or contextlib.nullcontext(), contextlib.ExitStack() as stack:
+        check_choice(exchange)
+        extra = ExtraState(model, state)
+        for name in extra.names:
+            state.pop(name, None)
+        parts = plain_parts(state)
+        unsaved = models.unsaved(model, dict(zip(state, parts)))
+        catalog = stack.enter_context(reading(path, storage_options))
+        matches = restoring.match(catalog, rules, drop_optimizer)
+        added = unsaved | extra.destinations(matches)
+        branches = list(empty_branches(model, ".")) if isinstance(model, Mapping) else []
+        described = Described(state := state | added, parts + plain_parts(added), unsaved, branches)
+        assignment = Assignment(matches, described.destinations, strict)
+        staging = float4.Staging()
+        windows, places = described.windows(assignment.written, device, staging)
+        restoring.check_apart(assignment, windows)
+        models.wait_for(places)
         if dry_run:
+            if team:
+                team.end()
             return assignment.report.finished(start, dry_run)
         parts, values = described.parts, list(state.values())
         changed = windows.destination[windows.addresses != NEW].tolist()
@@ -165,7 +177,7 @@ def restore(
         torch.autograd.graph.increment_version([parts[index] for index in changed] + wrappers)
         allocators = tensors.allocators(places)
         results = restoring.write(
-            assignment, windows, verify, allow_overflow, progress, allocators, team
+            assignment, windows, verify, allow_overflow, progress, allocators, team, exchange
         )
     staging.commit()
     made = dict(

@@ -3,14 +3,12 @@
 import math
 import sys
 from collections.abc import Collection
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..core.geometry import Box, Shape, shape_of
-from ..engine.sharing import Team
 
 
 def is_dtensor(value: object) -> bool:
@@ -82,10 +80,10 @@ def _cuts(tensor: Any, name: str) -> dict[int, list[int]]:
     return cuts
 
 
-def team_of(tensors: Collection[Any]) -> Team:
-    """Return the ranks of the DTensors' meshes."""
+def groups_of(tensors: Collection[Any]) -> list[dist.ProcessGroup]:
+    """Return this rank's process groups along the dimensions of the DTensors' meshes."""
     if not any(map(is_dtensor, dict(zip(map(type, tensors), tensors)).values())):
-        return Team()
+        return []
     meshes = {
         id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)
     }
@@ -95,15 +93,4 @@ def team_of(tensors: Collection[Any]) -> Team:
         if mesh.get_coordinate() is not None
         for group in mesh.get_all_groups()
     }
-    return Team(partial(_gather, list(groups.values())) if groups else None)
-
-
-def _gather(groups: list[Any], value: Any) -> dict[int, Any]:
-    # Passing on all that is known, along one mesh dimension after another, reaches every rank
-    # with the process groups that the mesh already has.
-    known = {dist.get_rank(): value}
-    for group in groups:
-        parts: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(parts, known, group)
-        known = {rank: value for part in parts for rank, value in part.items()}
-    return known
+    return list(groups.values())

@@ -174,7 +174,7 @@ class Runtime:
         return self._holder(address)[1]
 
     def memcpyAsync(self, target, source, size, kind, stream):
-        on_device = {1: [target], 2: [source]}.get(kind, [])
+        on_device = {1: [target], 2: [source], 4: [target]}.get(kind, [])
         for address in on_device:
             room, *holder = self._holder(address)
             if not holder[0] and self.lent == self.getDevice():

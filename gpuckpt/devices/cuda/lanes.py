@@ -180,7 +180,8 @@ class _CudaLane(Lane):
         return self._notes
 
     def _send(self, target: int, source: int, size: int) -> None:
-        runtime.memcpyAsync(target, source, size, runtime.memcpyHostToDevice, self._stream.ptr)
+        # What other ranks have sent may be on the GPU already, so CUDA is left to tell.
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream.ptr)
 
     def settle(self) -> None:
         self._drain()
