@@ -1,5 +1,6 @@
 """Runs a function on several ranks, on loopback."""
 
+import contextlib
 import datetime
 import os
 import pickle
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 import torch.multiprocessing
+
+from tests.servers import http_server
 
 # These take seconds, so one clean process imports them, and the ranks are forked from it.
 _SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
@@ -35,3 +38,19 @@ def on_ranks(count, function, *arguments, backend="gloo"):
         method = "spawn" if torch.cuda.is_available() else "forkserver"
         torch.multiprocessing.start_processes(_rank_main, shared, count, start_method=method)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
+
+
+@contextlib.contextmanager
+def served(folder):
+    """Serve a folder from rank 0. Gives its URL, and a collective that counts the bytes sent."""
+    with contextlib.ExitStack() as stack:
+        server = None if dist.get_rank() else stack.enter_context(http_server(folder))
+
+        def from_server(question):
+            dist.barrier()
+            answer = [server and question()]
+            dist.broadcast_object_list(answer)
+            return answer[0]
+
+        yield from_server(lambda: server.url), lambda: from_server(lambda: server.faults.sent)
+        dist.barrier()

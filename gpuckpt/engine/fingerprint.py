@@ -11,6 +11,7 @@ import hashlib
 import heapq
 import itertools
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,7 +37,17 @@ class Fingerprint(NamedTuple):
     in_files: Sequence[int | None] = ()
 
 
+_KNOWN: weakref.WeakKeyDictionary[Catalog, Fingerprint] = weakref.WeakKeyDictionary()
+
+
 def fingerprint(catalog: Catalog) -> Fingerprint:
+    """It is taken once for an open checkpoint, as its samples may be requests to a server."""
+    if catalog not in _KNOWN:
+        _KNOWN[catalog] = _taken(catalog)
+    return _KNOWN[catalog]
+
+
+def _taken(catalog: Catalog) -> Fingerprint:
     files = [(os.path.basename(file.path), file.size) for file in catalog.files]
     digest = hashlib.sha256(ascii((catalog.format, files)).encode())
     digest.update(encode_name("\0".join(catalog.names)))

@@ -16,6 +16,8 @@ from ..core.errors import MismatchError
 from ..core.geometry import Box
 from ..devices import HOST
 from ..engine import Draft, Layout, Requests, Targets, View
+from ..engine.sharing import Choice, Sharing
+from ..engine.team import Team
 from ..mapping.misfits import check_dtype, misfit
 from . import float4, models, tensors
 from .describing import Described, plain_parts
@@ -47,16 +49,19 @@ class TensorReads:
                 raise self._mismatch(int((group == number).argmax()), cause)
         self._selection = engine.select(catalog, self._rows, self._boxes, self._box).sound()
 
-    def serve(self, planner: LoadPlanner) -> None:
+    def serve(self, planner: LoadPlanner, team: Team | None, exchange: Choice) -> None:
+        """A `team` shares the reading of what goes straight into place, and is then ended."""
         every = np.arange(len(self._items))
         if getattr(planner.commit_tensor, "__func__", None) is not DefaultLoadPlanner.commit_tensor:
             # Its tensors may be temporary, or all the same one, so only one is asked for at a time.
+            if team:
+                team.end()
             self._copy(every, planner)
             return
         resolved = [self._resolved(index, planner) for index in every.tolist()]
         is_plain = [type(t) is torch.Tensor and (t.is_cpu or t.is_cuda) for t in resolved]
         plain = every[np.array(is_plain, bool) & ~self._is_packed]
-        self._fill(plain, [resolved[index] for index in plain.tolist()])
+        self._fill(plain, [resolved[index] for index in plain.tolist()], team, exchange)
         self._copy(np.delete(every, plain), planner)
 
     def _resolved(self, index: int, planner: LoadPlanner) -> torch.Tensor:
@@ -68,7 +73,9 @@ class TensorReads:
             raise self._mismatch(index, "its destination is on the meta device")
         return tensor
 
-    def _fill(self, indices: Column, resolved: list[torch.Tensor]) -> None:
+    def _fill(
+        self, indices: Column, resolved: list[torch.Tensor], team: Team | None, exchange: Choice
+    ) -> None:
         """Read straight into the planner's tensors."""
         state: dict[str, torch.Tensor] = {}
         for index, tensor in zip(indices.tolist(), resolved):
@@ -87,7 +94,11 @@ class TensorReads:
         torch.autograd.graph.increment_version(resolved)
         targets = Targets(own.layouts, own.kind, own.addresses, tensors.allocators(places))
         requests = self._requests(indices[is_first], targets)
-        engine.execute(self._selection, requests, targets, self._verify, None, self._allow_overflow)
+        work = self._selection, requests, targets
+        if team:
+            Sharing(team, *work, exchange, self._verify).run(self._allow_overflow).finish()
+        else:
+            engine.execute(*work, self._verify, None, self._allow_overflow)
         for at in np.union1d(sharing, (~is_first).nonzero()[0]).tolist():
             self._check_holds(indices.item(at), resolved[at], windows.layouts[windows.kind[at]])
 
@@ -141,11 +152,9 @@ class TensorReads:
         if not {stored.dtype, dtype} <= tensors.FLOATS:
             raise self._mismatch(index, f"{stored.dtype} is not cast to the destination's {dtype}")
         result = stored.to(dtype)
-        if not self._allow_overflow and result.isinf().sum() > stored.isinf().sum():
-            cause = (
-                f"a finite value is too large for {dtype}; allow_overflow=True makes it infinite"
-            )
-            raise self._mismatch(index, cause)
+        if not self._allow_overflow:
+            name = self._items[index].storage_index.fqn
+            tensors.check_cast(stored, result, self._catalog.path, name)
         return result
 
     def _requests(self, indices: Column, targets: Targets) -> Requests:

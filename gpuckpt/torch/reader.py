@@ -20,7 +20,8 @@ from ..catalog import Catalog, Kind, StandIn
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
 from ..devices import HOST
 from ..engine.fingerprint import difference, fingerprint
-from . import float4, tensors
+from ..engine.sharing import Choice, check_choice
+from . import float4, ranks, tensors
 from .read_items import TensorReads
 
 _Id = str | os.PathLike[str]
@@ -32,6 +33,8 @@ class Reader(StorageReader):
     >>> dcp.load({"model": model, "optimizer": optimizer}, storage_reader=Reader("step-500"))
 
     The options are those of `gpuckpt.load`. A `checkpoint_id` given to `dcp.load` replaces `path`.
+    A reader cannot see which ranks load together. Give them as `group`, or `exchange=True` for all,
+    and they share the reading as in `restore`.
     """
 
     _catalog: Catalog
@@ -40,10 +43,14 @@ class Reader(StorageReader):
         self,
         path: Readable,
         *,
+        exchange: Choice = "auto",
+        group: ranks.Group = None,
         verify: bool = True,
         allow_overflow: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        check_choice(exchange)
+        self._exchange, self._group = exchange, group
         self._path, self._storage_options = path, storage_options
         self._verify, self._allow_overflow = verify, allow_overflow
         self._opened = contextlib.ExitStack()
@@ -103,9 +110,11 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         boxes = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        with self._opened:
+        team = ranks.team_of(self._group, or_all=self._exchange is True)
+        with team or contextlib.nullcontext(), self._opened:
             pickles = self._pickles(objects)
-            TensorReads(self._catalog, boxes, self._verify, self._allow_overflow).serve(planner)
+            reads = TensorReads(self._catalog, boxes, self._verify, self._allow_overflow)
+            reads.serve(planner, team, self._exchange)
         for item in objects:
             planner.load_bytes(item, io.BytesIO(pickles[item.storage_index.fqn]))
         done: Future[None] = Future()

@@ -11,7 +11,7 @@ from ..api.loading import Home
 from ..core import dtypes
 from ..core.columns import Column, column
 from ..core.dtypes import HostArray, NumpyDType
-from ..core.errors import DeviceError
+from ..core.errors import DeviceError, MismatchError
 from ..devices import HOST
 from ..devices.base import Allocator, Spec
 from . import float4
@@ -79,6 +79,15 @@ def cast_of(dtype: torch.dtype | str | None) -> NumpyDType | None:
     return dtypes.cast_target(
         NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else dtype
     )
+
+
+def check_cast(stored: torch.Tensor, result: torch.Tensor, path: str, name: str) -> None:
+    """Raise if torch's cast of a stored float has made a finite value infinite."""
+    dtype = result.dtype
+    narrows = dtype in FLOATS and torch.finfo(dtype).max < torch.finfo(stored.dtype).max
+    if narrows and not result.is_meta and result.isinf().sum().item() > stored.isinf().sum().item():
+        cause = f"a finite value is too large for {dtype}; allow_overflow=True makes it infinite"
+        raise MismatchError(cause, path, name)
 
 
 @cache

@@ -6,8 +6,7 @@ import torch
 
 from ..api.checkpoint import Checkpoint, catalog_of
 from ..core.errors import CheckpointError
-from ..torch.tensors import wrapped
-from .tracing import FLOATS
+from ..torch.tensors import FLOATS, check_cast, wrapped
 
 
 class StoredTensor:
@@ -23,29 +22,24 @@ class StoredTensor:
     def __getitem__(self, index: Any) -> torch.Tensor:
         tensor = wrapped(self._checkpoint.read(self._name, device="cpu"))
         if not isinstance(tensor, torch.Tensor):
-            raise self.error(f"torch has no {self._checkpoint[self._name].stored_dtype}")
+            cause = f"torch has no {self._checkpoint[self._name].stored_dtype}"
+            raise CheckpointError(cause, self._checkpoint.path, self._name)
         if self._allow_overflow or tensor.dtype not in FLOATS:
             return tensor[index]
         guarded = tensor[index].as_subclass(_Guarded)
-        guarded.stored = self
+        guarded.origin = self._checkpoint.path, self._name
         return guarded
-
-    def error(self, cause: str) -> CheckpointError:
-        return CheckpointError(cause, self._checkpoint.path, self._name)
 
 
 class _Guarded(torch.Tensor):
     """Refuses to overflow in the cast that follows the reading, and is a plain tensor after it."""
 
-    stored: StoredTensor
+    origin: tuple[str, str]  # its checkpoint and its name
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         plain = self.detach()
         result = plain.to(*args, **kwargs)
-        dtype = result.dtype
-        narrows = dtype in FLOATS and torch.finfo(dtype).max < torch.finfo(plain.dtype).max
-        if narrows and not result.is_meta and result.isinf().sum() > plain.isinf().sum().item():
-            raise self.stored.error(f"it overflows {dtype}; allow_overflow=True accepts infinities")
+        check_cast(plain, result, *self.origin)
         return result

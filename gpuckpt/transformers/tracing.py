@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..core.geometry import Shape
+from ..torch.tensors import FLOATS
 from .placements import NotACopyError, Placement
 
 _HALVES = {torch.float16, torch.bfloat16}
-FLOATS = {*_HALVES, torch.float32, torch.float64}
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 

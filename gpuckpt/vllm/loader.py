@@ -4,6 +4,7 @@ Every worker imports this, so the rest is imported on use. Those who choose anot
 nothing, and do not suffer if their vLLM lacks a helper.
 """
 
+import contextlib
 import copy
 import time
 from collections.abc import Iterator
@@ -21,6 +22,15 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         load_config = copy.copy(load_config)
         load_config.load_format = "auto"
         super().__init__(load_config)
+        self._loading: contextlib.ExitStack | None = None
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        # A model that fails may leave its loop open, and the other workers waiting for this one.
+        try:
+            with contextlib.ExitStack() as self._loading:
+                super().load_weights(model, model_config)
+        finally:
+            self._loading = None
 
     def _get_weights_iterator(self, source: Any) -> Weights:
         folder, files, is_safetensors, index = self._prepare_weights(
@@ -68,7 +78,26 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
 
         # Opening it by its path would bring in the other shards of its set.
         with Checkpoint(open_catalog(LOCAL, Location("safetensors", file, (file,)))) as checkpoint:
-            yield from iterate(checkpoint, is_wanted, self._device())
+            device = self._device()
+            weights: Any = iterate(checkpoint, is_wanted, device, group=self._group(device))
+            if self._loading:
+                self._loading.callback(weights.close)
+            yield from weights
+
+    def _group(self, device: str) -> Any:
+        """Return the workers that go through the same weights in step with this one, if any do."""
+        from vllm.distributed import get_tp_group, model_parallel_is_initialized
+
+        from ..torch.tensors import choose_device
+
+        # Outside `load_weights` a worker may be reading alone. With different experts, workers
+        # could reach an exchange and a collective of the model's in different orders.
+        if not self._loading or self.local_expert_ids is not None:
+            return None
+        if not model_parallel_is_initialized():
+            return None
+        workers = get_tp_group()
+        return workers.device_group if choose_device(device).type == "cuda" else workers.cpu_group
 
     def _device(self) -> str:
         """Take the worker's GPU, unless vLLM is to keep weights on the host that may not fit it."""

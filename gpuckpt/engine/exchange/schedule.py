@@ -89,16 +89,21 @@ def _cells(pool: Pool) -> tuple[Lots, Column]:
 
 
 def _candidates(pool: Pool, cells: Lots, cell: Column, smallest: int) -> Column:
-    """Return the set of ranks that may read each cell.
+    """Return the set of ranks that may read each cell: usually those that need it.
 
-    Cells that are not worth a read each go to any rank that uses their extent, and so join up.
+    Cells that are not worth a read go with a larger neighbour in their extent. If it has none,
+    they go to any rank that uses the extent, and so join up with one another.
     """
-    count = len(pool.extents)
-    sizes = np.bincount(cells.extent, cells.high - cells.low, count)
-    is_crumbled = sizes < smallest * np.bincount(cells.extent, minlength=count)
-    users = sets_of(pool.takes.extent, pool.taker, count)
-    takers = sets_of(cell, pool.taker, len(cells))
-    return np.where(is_crumbled[cells.extent], users[cells.extent], takers)
+    takers, extent, count = sets_of(cell, pool.taker, len(cells)), cells.extent, len(cells)
+    run = changes(extent, takers).cumsum() - 1
+    is_large = np.bincount(run, cells.high - cells.low)[run] >= smallest
+    before = np.maximum.accumulate(np.where(is_large, np.arange(count), 0))
+    after = np.minimum.accumulate(np.where(is_large, np.arange(count), count - 1)[::-1])[::-1]
+    candidates = sets_of(pool.takes.extent, pool.taker, len(pool.extents))[extent]
+    for neighbour in (after, before):
+        is_near = is_large[neighbour] & (extent[neighbour] == extent)
+        candidates[is_near] = takers[neighbour[is_near]]
+    return candidates
 
 
 def _deal(
