@@ -193,3 +193,26 @@ def test_show_draws_a_gap(cli, tmp_path):
     path = write_v1(tmp_path / "m", {"w": ("int8", (4, 1), {((0, 1), FULL): sized(7, b"\1")})})
     status, out, err = cli("show", path, "w")
     assert (status, "?? is a gap" in out, "no slice covers [1:4, 0:1]" in err) == (1, True, True)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_entries_with_integers_too_long_to_print_are_compared_as_bytes(cli, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    for step in (1, 2):
+        state = {"seed": 10**5000 + step, "beside": (10**5000, step), "keyed": ({10**5000: step},)}
+        dcp.save(state, checkpoint_id=tmp_path / str(step))
+    status, out, _ = cli("diff", tmp_path / "1", tmp_path / "2")
+    assert (status, out.splitlines()[-1]) == (1, "3 of 3 tensors differ")
+    assert cli("ls", tmp_path / "1", "--json")[0] == cli("show", tmp_path / "1", "keyed")[0] == 0
+
+
+@pytest.mark.parametrize("other", ["uint64", "float64"])
+def test_large_integers_are_compared_exactly_with_another_dtype(diff, other):
+    ids, rounded = np.int64([2**62 + 1, 2**62]), np.full(2, 2**62, other)
+    for a, b in [(ids, rounded), (rounded, ids)]:
+        status, lines = diff({"w": a}, {"w": b}, "--ignore-dtype")
+        assert status == 1
+        assert lines[0].startswith("w: 1 of 2 values differ; largest difference 1,")
+    beside_nan = diff({"w": ids}, {"w": [2.0**62, NAN]}, "--ignore-dtype")
+    assert beside_nan[1][0].startswith("w: 2 of 2 values differ")

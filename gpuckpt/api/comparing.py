@@ -46,19 +46,26 @@ def widened(values: HostArray) -> HostArray:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
+def _unrounded(values: HostArray, wide: HostArray) -> HostArray:
+    """Return `wide`, unless it has rounded some integers. Linux's long double holds them all."""
+    if values.dtype.kind in "iu" and values.itemsize == 8 and np.abs(wide).max() >= 2**53:
+        return values.astype(np.longdouble)
+    return wide
+
+
 @np.errstate(all="ignore")
 def _add(found: Difference, a: HostArray, b: HostArray, atol: float, rtol: float) -> None:
     x, y = widened(a), widened(b)
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would round away small differences
         gap = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}").astype(np.float64)
     else:
-        gap = np.abs(x - y)
+        gap = np.abs(_unrounded(a, x) - _unrounded(b, y))
     scale = np.abs(y)
     if not np.isfinite(gap.max()):
         lone_nan = np.isnan(x) != np.isnan(y)
         found.nans += int(lone_nan.sum())
         found.count += int(lone_nan.sum())
-        gap[(x == y) | np.isnan(x) | np.isnan(y)] = 0
+        gap[(np.isinf(x) & (x == y)) | np.isnan(x) | np.isnan(y)] = 0
         gap[np.isnan(gap)] = np.inf
         scale[~np.isfinite(scale)] = 0
     found.count += int(np.count_nonzero(gap > (atol + rtol * scale if rtol else atol)))

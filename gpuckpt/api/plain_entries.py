@@ -20,10 +20,7 @@ class Plain(NamedTuple):
     value: Any
 
     def __str__(self) -> str:
-        try:
-            return repr(self.value)
-        except ValueError:
-            return "an integer too long to print"
+        return repr(self.value)
 
 
 def plain_of(stored: bytes) -> Plain | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...catalog import StandIn
 from ...core.errors import CheckpointError
 from .inert_pickle import Made, Name
-from .plain_values import SCALARS, entries, fields, is_mapping, simplified
+from .plain_values import entries, fields, is_mapping, is_scalar, simplified
 from .torch_views import is_tensor
 
 # A pickle can refer to one container, or one long text, many times in two bytes each. So each
@@ -15,7 +15,6 @@ from .torch_views import is_tensor
 _RATIO, _ALLOWANCE, _VISIT = 32, 32 << 20, 64
 _MAX_DEPTH = 1000  # Python's pickler stops well before
 _LIST_DEPTH = 8  # of lists that are kept as one value
-_LONGEST_INTEGER = 4096  # in bits; Python refuses to print much longer ones
 _NAMESPACES = {Name("argparse", "Namespace"), Name("types", "SimpleNamespace")}
 
 _Children = Iterable[tuple[Any, Any]]
@@ -89,7 +88,7 @@ class Contents:
         self._spend(1 + len(value) if kind in (str, bytes) else 8)
         if kind in (list, tuple):
             return depth < _LIST_DEPTH and all(self._is_data(each, depth + 1) for each in value)
-        return kind in SCALARS and (kind is not int or value.bit_length() <= _LONGEST_INTEGER)
+        return is_scalar(value)
 
     def _spelled(self, key: Any) -> str:
         data = simplified(key)

@@ -12,7 +12,8 @@ from .inert_pickle import Made, Name
 _MOST_ITEMS = 100_000  # a pickle can refer to one list many times, in two bytes each
 _MAX_DEPTH = 32
 _MOST_BYTES = 1024  # of a value that each reference to it would make anew
-SCALARS = (type(None), bool, int, float, str, bytes)
+_LONGEST_INTEGER = 4096  # in bits; Python refuses to print much longer ones
+_SCALARS = (type(None), bool, int, float, str, bytes)
 _MAPPINGS = {Name("collections", name) for name in ("OrderedDict", "defaultdict", "Counter")}
 _BYTES, _SIZE = Name("_codecs", "encode"), Name("torch", "Size")
 _NUMBERS = {Name(f"numpy.{core}.multiarray", "scalar") for core in ("core", "_core")}
@@ -32,11 +33,11 @@ def plain(value: Any) -> Any:
         if budget < 0 or depth > _MAX_DEPTH:
             raise NotPlainError
         item = simplified(item)
-        if type(item) in SCALARS:
+        if is_scalar(item):
             return item
         if type(item) in (list, tuple):
             return type(item)(convert(each, depth + 1) for each in item)
-        if is_mapping(item) and all(type(key) in SCALARS for key, _ in entries(item)):
+        if is_mapping(item) and all(is_scalar(key) for key, _ in entries(item)):
             return {key: convert(each, depth + 1) for key, each in entries(item)}
         raise NotPlainError
 
@@ -59,6 +60,11 @@ def simplified(value: Any) -> Any:
             if re.fullmatch(r"[<>|](b1|[iu][1248]|f[248])", code):
                 return np.frombuffer(stored, code).item()
     return value
+
+
+def is_scalar(value: Any) -> bool:
+    kind = type(value)
+    return kind in _SCALARS and (kind is not int or value.bit_length() <= _LONGEST_INTEGER)
 
 
 def is_mapping(value: Any) -> bool:
