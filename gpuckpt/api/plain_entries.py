@@ -1,14 +1,13 @@
 """The values of DCP's entries that are no tensors, such as the step and the learning rate."""
 
-import contextlib
-import io
-import zipfile
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..catalog import Catalog
+from ..core.columns import filled
 from ..core.errors import CheckpointError
 from ..devices import HOST
+from ..storage.signatures import ZIP
 from . import loading
 
 _LARGEST = 1 << 16  # bytes of an entry; a larger one is no setting
@@ -25,19 +24,17 @@ class Plain(NamedTuple):
 
 def plain_of(stored: bytes) -> Plain | None:
     """Return what a `torch.save` archive holds, if that is only data."""
-    if len(stored) > _LARGEST or not stored.startswith(b"PK\3\4"):
+    if len(stored) > _LARGEST or not stored.startswith(ZIP):
         return None
     from ..formats.pytorch import inert_pickle
+    from ..formats.pytorch.malformed import MALFORMED
     from ..formats.pytorch.plain_values import plain
+    from ..formats.pytorch.torch_archive import Archive
 
-    faults = CheckpointError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile
-    with contextlib.suppress(*faults), zipfile.ZipFile(io.BytesIO(stored)) as archive:
-        for member in archive.infolist():
-            if member.filename.endswith("/data.pkl") and member.compress_type == zipfile.ZIP_STORED:
-                if not member.CRC:  # it was saved without checksums
-                    del member.CRC
-                return Plain(plain(inert_pickle.loads(archive.read(member))))
-    return None
+    try:
+        return Plain(plain(inert_pickle.loads(Archive(stored).pickled())))
+    except (CheckpointError, *MALFORMED):
+        return None
 
 
 def plain_entries(catalog: Catalog, names: Iterable[str]) -> dict[str, Plain]:
@@ -46,7 +43,7 @@ def plain_entries(catalog: Catalog, names: Iterable[str]) -> dict[str, Plain]:
     if not pickled:
         return {}
     rows = catalog.rows(pickled)
-    pieces = catalog.locate(rows, rows * 0)
+    pieces = catalog.locate(rows, filled(len(rows)))
     small = [
         name
         for at, name in enumerate(pickled)

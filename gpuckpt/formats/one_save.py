@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from ..catalog import Catalog
+from ..catalog import Catalog, Extent
 from ..core import geometry, tiling
 from ..core.errors import CheckpointError, NotFoundError, listed
 from ..storage.files import File
@@ -86,12 +86,17 @@ def _deciding_files(store: Store, location: Location) -> list[File]:
 def _files_differ(first: File, second: File) -> bool:
     if first.fault or second.fault:
         return False
-    if first.size != second.size:
-        return True
     if not first.remote and os.path.samefile(first.path, second.path):
         return False
-    for offset in range(0, first.size, _BLOCK):
-        size = min(_BLOCK, first.size - offset)
-        if first.read(offset, size) != second.read(offset, size):
-            return True
-    return False
+    return not same_bytes(Extent(first, 0, first.size), Extent(second, 0, second.size))
+
+
+def same_bytes(first: Extent, second: Extent) -> bool:
+    """Compare two ranges of files, in bounded memory."""
+    if first.size != second.size:
+        return False
+    for at in range(0, first.size, _BLOCK):
+        size = min(_BLOCK, first.size - at)
+        if first.file.read(first.offset + at, size) != second.file.read(second.offset + at, size):
+            return False
+    return True

@@ -9,17 +9,12 @@ import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
-
-import numpy as np
 
 from ...catalog import (
     RAW,
     UNCHECKED,
     Catalog,
     Extent,
-    Form,
     Kind,
     Piece,
     Pieces,
@@ -28,23 +23,22 @@ from ...catalog import (
     gather_shards,
 )
 from ...catalog.base import checksums_prove_equal
-from ...catalog.stream import Stream
-from ...core import dtypes, geometry
+from ...core import geometry
 from ...core.columns import Column
-from ...core.dtypes import DType, HostArray
+from ...core.dtypes import DType
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, Shape
 from ...storage.files import PAGE, File
 from ...storage.store import Store
 from ..names import Location
 from ..nibbles import NIBBLES
+from ..one_save import same_bytes
 from ..safetensors.bounded_json import JsonReader
 from ..safetensors.header import Header, read_header
-from .dcp_metadata import BYTES, FLOAT4, Metadata, Place, metadata_paths
-from .torch_archive import View, check_members, find_tensor
+from .dcp_archives import AS_BYTES, slice_in
+from .dcp_metadata import BYTES, Metadata, Place, metadata_paths
+from .torch_views import FLOAT4
 
-_PAIR = dtypes.BY_NAME["uint8"]  # of float4 values
-_BLOCK = 4 << 20
 _MANY = 8  # one slice in this many
 _OWN_STATE = "if each rank saved its own state under this name, leave it out; else saves are mixed"
 
@@ -132,13 +126,14 @@ class DcpCatalog(SlicewiseCatalog):
         if offset + size > file.size:
             raise file.too_short(offset + size)
         if dtype is BYTES:
-            return Piece(Extent(file, offset, size), 0, size, _AS_BYTES)
+            return Piece(Extent(file, offset, size), 0, size, AS_BYTES)
+        saved = _as_saved(box, dtype)
         try:
             # An archive is longer than its values.
-            is_bare = size == geometry.volume(_as_saved(box, dtype)) * dtype.numpy.itemsize
+            is_bare = size == geometry.volume(saved) * dtype.numpy.itemsize
             if is_bare and file.read(offset + 8, 1) == b"{":
                 return self._in_safetensors(name, box, dtype, Extent(file, offset, size))
-            return _in_archive(box, dtype, *find_tensor(file, offset, size))
+            return slice_in(file, offset, size, saved, dtype)
         except CheckpointError as error:
             raise error.at(file.path) from None
 
@@ -179,63 +174,15 @@ def _as_saved(box: Box, dtype: DType) -> Box:
     return (*box[:-1], (box[-1][0] // 2, box[-1][1] // 2)) if dtype is FLOAT4 else box
 
 
-def _in_archive(box: Box, dtype: DType, extent: Extent, view: View) -> Piece:
-    where = geometry.describe
-    offset, size, strides = _layout(
-        _as_saved(box, dtype), _PAIR if dtype is FLOAT4 else dtype, view
-    )
-    if offset + size > extent.size:
-        raise CheckpointError(f"the slice {where(box)} reaches past its storage")
-    if dtype is not FLOAT4:
-        return Piece(extent, offset, size, Form(strides=strides) if strides else RAW)
-    if strides:
-        raise CheckpointError(f"the float4 slice {where(box)} was saved as a strided view")
-    return Piece(extent, offset, size, NIBBLES)
-
-
-@lru_cache(maxsize=1024)
-def _layout(box: Box, dtype: DType, view: View) -> tuple[int, int, Shape | None]:
-    """Return a slice's offset and size within its storage, and its strides unless row-major."""
-    shape, itemsize = geometry.shape_of(box), dtype.numpy.itemsize
-    if (view.dtype, view.shape, len(view.strides)) != (dtype, shape, len(shape)):
-        raise CheckpointError(
-            f"the {dtype.name} slice {geometry.describe(box)} is stored as {view.dtype.name} "
-            f"{list(view.shape)}; are two saves mixed?"
-        )
-    usual = geometry.row_major(shape, itemsize)
-    strides = tuple(
-        n * itemsize if size > 1 else u for n, size, u in zip(view.strides, shape, usual)
-    )
-    if geometry.self_overlapping(shape, strides, itemsize):
-        raise CheckpointError(f"elements of the slice {geometry.describe(box)} share their bytes")
-    size = geometry.span(shape, strides, itemsize)
-    return view.offset * itemsize, size, None if strides == usual else strides
-
-
 def _are_equal(a: Piece, b: Piece) -> bool:
     """Compare two copies of a slice, which the same program wrote in the same way."""
     if checksums_prove_equal(a, b):
         return True
-    if (a.size, a.form) != (b.size, b.form):
-        return False
-    for start in range(0, a.size, _BLOCK):
-        size = min(_BLOCK, a.size - start)
-        ours, theirs = (
-            each.extent.file.read(each.extent.offset + each.offset + start, size) for each in (a, b)
-        )
-        if ours != theirs:
-            return False
-    return True
+    return a.form == b.form and same_bytes(_range_of(a), _range_of(b))
 
 
-def _as_bytes(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:
-    data = stream.take(stream.left)
-    if stream.verify:
-        check_members(data)
-    yield np.fromiter([data], object)
-
-
-_AS_BYTES = Form(_as_bytes)
+def _range_of(piece: Piece) -> Extent:
+    return Extent(piece.extent.file, piece.extent.offset + piece.offset, piece.size)
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:

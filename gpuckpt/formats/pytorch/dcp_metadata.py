@@ -6,7 +6,6 @@ A file is a pickled Metadata, with
 """
 
 import collections
-import contextlib
 import hashlib
 import itertools
 import os
@@ -23,10 +22,11 @@ from ...storage.store import Store
 from ..names import DCP_METADATA, MAX_SHARDS, check_inside
 from . import inert_pickle
 from .inert_pickle import Made
-from .torch_archive import torch_type
+from .malformed import laid_out_as
+from .torch_views import FLOAT4, torch_type
 
 BYTES = dtypes.BY_NAME["string"]
-FLOAT4 = dtypes.BY_NAME["float4_e2m1fn"]
+_EXPECTED = "DCP's metadata is"
 _MOST_KEYS = 100  # a pickle can refer to one long path many times
 _OF_A_RANK = re.compile(r"__([0-9]{1,5})(?:\.metadata|_[0-9]+\.distcp)")
 
@@ -49,7 +49,7 @@ class Metadata:
             raise file.error("it is not the metadata of a DCP checkpoint")
         pickled = file.read(0, file.size)
         self.stamp = hashlib.sha256(pickled).digest()  # it holds an id that is new for each save
-        with _structure():
+        with laid_out_as(_EXPECTED):
             metadata = inert_pickle.loads(pickled).attributes()
             tensors = metadata["state_dict_metadata"].pairs()
             self.tensors = {str.__str__(name): about for name, about in tensors}
@@ -59,7 +59,7 @@ class Metadata:
         self.data_files = set(map(check_inside, {place.file for place in self.places.values()}))
 
     def kind_of(self, name: str) -> Kind:
-        with _structure():
+        with laid_out_as(_EXPECTED):
             about = self.tensors[name]
             if about.maker.name == "BytesStorageMetadata":
                 return Kind((), BYTES, ((),))
@@ -80,9 +80,9 @@ class Metadata:
                 boxes.append(box)
                 if len(boxes) > self._counts[name]:
                     raise CheckpointError("more of its slices are listed than are stored")
-            if dtype.name == "float4_e2m1fn_x2":
+            if (stored := torch_type(dtype)) is FLOAT4:
                 return _unpacked(shape, boxes)
-            return Kind(shape, torch_type(dtype), tuple(boxes))
+            return Kind(shape, stored, tuple(boxes))
 
     def key_paths(self) -> Iterator[tuple[str, tuple[str | int, ...]]]:
         """The default planner records these. Another planner may keep anything in their place."""
@@ -116,15 +116,6 @@ def metadata_paths(store: Store, folder: str) -> list[str]:
         return [shared]
     # Data files count too, so that a rank whose metadata is lost is reported.
     return list(map(of_rank, range(1 + max(int(match[1]) for match in matches))))
-
-
-@contextlib.contextmanager
-def _structure() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"it is not laid out as DCP's metadata is ({type(error).__name__}: {error})"
-        raise CheckpointError(cause) from None
 
 
 def _size(value: Any) -> Shape:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...core.errors import CheckpointError
+from .malformed import MALFORMED
 
 
 class Name(NamedTuple):
@@ -221,7 +222,7 @@ def _run(data: bytes, memo: list[Any]) -> Pickle:
                 stack.append(Made(items[0], tuple(items[1:])))
             else:
                 raise ValueError(f"opcode {code:#04x} at byte {at - 1:,} is not allowed")
-    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+    except MALFORMED as error:
         kind = TruncatedError if at >= len(data) else CheckpointError
         raise kind(f"a pickle is damaged or truncated ({str(error)[:200]})") from None
 

@@ -2,18 +2,27 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ...catalog import RAW, Catalog, Extent, Form, Kind, Piece, Pieces, Places, Tensors
 from ...core.columns import Column, column, filled, numbered
 from ...core.errors import CheckpointError
 from .torch_archive import CODEC
-from .torch_file import Storage
+from .torch_file import Storage, TorchFile
 
 # The number of the file, the storage in it, and the piece's offset, size and form within that.
 Place: TypeAlias = tuple[int, Storage, int, int, Form]
 # A place for each of the kind's boxes.
 Placed: TypeAlias = tuple[Kind | CheckpointError, Sequence[Place]]
+
+
+def placed_whole(saved: TorchFile, number: int, call: Any) -> Placed:
+    """Place a tensor that lies whole in the file of that number, or give its fault."""
+    try:
+        (kind, form, size), storage, offset = saved.stored(call)
+    except CheckpointError as error:
+        return error.at(saved.file.path).detached(), ()
+    return kind, ((number, storage, offset, size, form),)
 
 
 class PlacedCatalog(Catalog):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .inert_pickle import Made, Name
+from .malformed import MALFORMED
 
 _MOST_ITEMS = 100_000  # a pickle can refer to one list many times, in two bytes each
 _MAX_DEPTH = 32
@@ -48,7 +49,7 @@ def simplified(value: Any) -> Any:
     """Return the data that is pickled as a call: bytes, a torch.Size or a numpy number."""
     if type(value) is not Made or type(maker := value.maker) is not Name:
         return value
-    with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+    with contextlib.suppress(*MALFORMED):
         if maker == _SIZE and type(value.arguments[0]) in (list, tuple):
             return value.arguments[0]
         if maker == _BYTES and len(value.arguments[0]) <= _MOST_BYTES:

@@ -11,9 +11,9 @@ from ...core.errors import CheckpointError
 from ...storage.files import File
 from ...storage.store import Store
 from ..names import Location
-from ..safetensors.shard_sets import omitted_shards, read_index
+from ..safetensors.shard_sets import ABSENT, omitted_shards, read_index
 from .nests import Contents
-from .placed import Placed, PlacedCatalog
+from .placed import Placed, PlacedCatalog, placed_whole
 from .torch_file import TorchFile
 
 
@@ -29,14 +29,11 @@ def _read_shard(store: Store, numbers: dict[File, int], file: File) -> _Shard:
     contents = Contents(saved.root, saved.pickle_size)
     tensors: dict[str, Placed] = {}
     for name, call in contents.tensors.items():
-        try:
-            if call is None:
-                raise CheckpointError("two tensors have this name once their keys are joined")
-            (kind, form, size), storage, offset = saved.stored(call)
-        except CheckpointError as error:
-            tensors[name] = error.at(file.path).detached(), ()
+        if call is None:
+            cause = "two tensors have this name once their keys are joined"
+            tensors[name] = CheckpointError(cause, file.path), ()
         else:
-            tensors[name] = kind, ((number, storage, offset, size, form),)
+            tensors[name] = placed_whole(saved, number, call)
     return _Shard(file, tensors, contents.values, saved.has_checksums)
 
 
@@ -60,10 +57,7 @@ class TorchCatalog(PlacedCatalog):
         broken = {error.file for error in damage}
         for name, home in homes.items():
             if name not in tensors and name not in self.metadata and home not in broken:
-                tensors[name] = (
-                    CheckpointError("the index puts it here, but it is absent", home),
-                    (),
-                )
+                tensors[name] = CheckpointError(ABSENT, home), ()
         self.tabulate(tensors)
 
     def _merged(self, shards: Sequence[_Shard], homes: dict[str, str]) -> dict[str, Placed]:

@@ -8,33 +8,25 @@ The directory is read here because `zipfile` takes longer than a slice of a mega
 """
 
 import struct
-from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
-from ...catalog import MAX_METADATA, UNCHECKED, Codec, Extent
-from ...core import dtypes
+from ...catalog import MAX_METADATA, UNCHECKED, Codec
 from ...core.columns import Column, column
 from ...core.crc import CRC32
-from ...core.errors import CheckpointError, UnsupportedError
-from ...storage.files import Bytes, File, FileView
+from ...core.errors import UnsupportedError
+from ...storage.files import Bytes
 from ...storage.signatures import ZIP
 from ...storage.store import Store
-from . import inert_pickle
-from .torch_views import View, torch_type, view_of
-
-__all__ = ["CODEC", "MALFORMED", "Archive", "View", "check_members", "find_tensor", "torch_type"]
 
 CODEC = Codec(CRC32)
-MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error)
 _END = struct.Struct("<4s8xIIH")  # mark, directory size, directory offset, comment size
 _END64 = struct.Struct("<4s36xQQ")
 _LOCATOR64 = 20
 _MEMBER = struct.Struct("<4s6xH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _IN_EXTRA = 0xFFFFFFFF
-_MAX_RECORD = 1 << 20  # for the directory and for the pickle of a single tensor
 _ALIGNMENT, _PADDING_MARK = 64, b"FB"
 _COMPRESSED = -1  # in place of a size
 
@@ -68,6 +60,13 @@ class Archive:
         if self.has_checksums and CRC32.update(data, 0) != crc:
             raise ValueError("checksum mismatch in its description")
         return data
+
+    def check(self) -> None:
+        """Verify every member that has a checksum."""
+        for member in self.members.values():
+            start, (_, size, crc) = self.start(member), member
+            if crc and CRC32.update(self._data[start : start + size], 0) != crc:
+                raise ValueError("checksum mismatch")
 
     def start(self, member: _Member) -> int:
         """Return where a member's bytes are, which only its own header says."""
@@ -138,37 +137,3 @@ def _widened(extra: bytes, *numbers: int) -> list[int]:
         at += 4 + field[1]
     wide = iter(struct.unpack_from(f"<{numbers.count(_IN_EXTRA)}Q", extra, at + 4))
     return [next(wide) if number == _IN_EXTRA else number for number in numbers]
-
-
-def find_tensor(file: File, offset: int, size: int) -> tuple[Extent, View]:
-    """Return the storage and the view of the one tensor of the archive in a range of a file."""
-    try:
-        archive = Archive(FileView(file, offset, size), _MAX_RECORD)
-        view = _view(archive.pickled())
-        _, length, crc = storage = archive.members["data/" + view.key]
-        start = offset + archive.start(storage)
-    except MALFORMED as error:
-        cause = f"the archive at byte {offset:,} is damaged or comes from another save ({error})"
-        raise file.error(cause) from None
-    return Extent(file, start, length, crc if archive.has_checksums else UNCHECKED, CODEC), view
-
-
-def check_members(data: bytes) -> None:
-    """Verify a stored object, if it is an archive as `torch.save` writes them."""
-    if not data.startswith(ZIP) or b"/data.pkl" not in data[:256]:
-        return
-    try:
-        archive = Archive(data)
-        for member in archive.members.values():
-            start, (_, size, crc) = archive.start(member), member
-            if crc and CRC32.update(data[start : start + size], 0) != crc:
-                raise ValueError("checksum mismatch")
-    except MALFORMED as error:
-        raise CheckpointError(f"its archive is damaged ({error})") from None
-
-
-@lru_cache(maxsize=256)  # slices of one shape have the same pickle
-def _view(pickled: bytes) -> View:
-    view = view_of(inert_pickle.loads(pickled))
-    # The caller unpacks float4, so here each pair is a byte.
-    return view._replace(dtype=dtypes.BY_NAME["uint8"]) if view.dtype.bits else view

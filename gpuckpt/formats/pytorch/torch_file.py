@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ...catalog import MAX_METADATA, RAW, UNCHECKED, Form, Kind, check_shape
-from ...core import geometry
 from ...core.dtypes import DType
 from ...core.errors import CheckpointError, UnsupportedError
 from ...core.geometry import Shape
@@ -20,8 +19,9 @@ from ...storage.store import Store
 from ..nibbles import NIBBLES
 from . import inert_pickle
 from .inert_pickle import Made, Pickle, TruncatedError
-from .torch_archive import MALFORMED, Archive
-from .torch_views import dense_call, storage_type, view_of
+from .malformed import MALFORMED, symptom
+from .torch_archive import Archive
+from .torch_views import dense_call, in_bytes, storage_type, view_of
 
 MAX_EXPANDED = 4 << 30  # bytes of a tensor that repeats its stored elements, as `expand` does
 _FIRST_READ = 1 << 16
@@ -116,7 +116,7 @@ class TorchFile:
             layout, offset = self._layout(call)
             storage = self._storages.get(self._prefix + call.arguments[0][2])
         except MALFORMED as error:
-            cause = f"its description is damaged ({type(error).__name__}: {str(error)[:200]})"
+            cause = f"its description is damaged ({symptom(error)})"
             raise CheckpointError(cause, self.file.path) from None
         if storage is None:
             raise CheckpointError("its storage is not in the file", self.file.path)
@@ -150,14 +150,10 @@ def _is_record(persistent_id: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def _layout(dtype: DType, shape: Shape, steps: Shape) -> Layout:
-    itemsize = dtype.numpy.itemsize
-    usual = geometry.row_major(shape, itemsize)
-    strides = tuple(n * itemsize if size > 1 else u for n, size, u in zip(steps, shape, usual))
-    size = 0 if 0 in shape else geometry.span(shape, strides, itemsize)
-    form = Form(strides=strides) if size and strides != usual else RAW
+    size, strides = in_bytes(shape, steps, dtype.numpy.itemsize)
     if not dtype.bits:
-        return Layout(Kind.whole(shape, dtype), form, size)
-    if form is not RAW:
+        return Layout(Kind.whole(shape, dtype), Form(strides=strides) if strides else RAW, size)
+    if strides:
         raise UnsupportedError("it is a strided view of packed float4; save its contiguous()")
     *outer, last = shape or (1,)
     return Layout(Kind.whole(check_shape([*outer, 2 * last]), dtype), NIBBLES, size)

@@ -10,12 +10,14 @@ Parameters and subclasses wrap one of these in another call.
 from typing import Any, NamedTuple
 
 from ...catalog import check_shape
-from ...core import dtypes
+from ...core import dtypes, geometry
 from ...core.dtypes import DType
 from ...core.errors import UnsupportedError
 from ...core.geometry import Shape
 from .inert_pickle import Made, Name
 from .plain_values import simplified
+
+FLOAT4 = dtypes.BY_NAME["float4_e2m1fn"]
 
 _STORAGES = {"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16"}
 _STORAGES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
@@ -51,7 +53,19 @@ class View(NamedTuple):
     strides: Shape
 
 
+def in_bytes(shape: Shape, steps: Shape, itemsize: int) -> tuple[int, Shape | None]:
+    """Return the bytes that a view spans, and its strides in bytes unless it is row-major."""
+    if 0 in shape:
+        return 0, None
+    usual = geometry.row_major(shape, itemsize)
+    # The stride of an axis with one index can be anything.
+    strides = tuple(n * itemsize if size > 1 else u for n, size, u in zip(steps, shape, usual))
+    return geometry.span(shape, strides, itemsize), None if strides == usual else strides
+
+
 def torch_type(name: Name) -> DType:
+    if name.name == "float4_e2m1fn_x2":
+        return FLOAT4
     dtype = dtypes.BY_NAME.get(name.name)
     if not dtype or dtype.bits or dtype.held_as:
         raise UnsupportedError(f"its dtype, torch.{name.name[:40]}, is not supported")
@@ -75,12 +89,8 @@ def view_of(call: Made) -> View:
     storage, offset, shape, strides, *rest = call.arguments
     _, kind, key, _, _, *window = storage
     flags = rest[2:]
-    if call.maker.name != "_rebuild_tensor_v3":
-        dtype = storage_type(kind)
-    elif (name := flags.pop(0)).name == "float4_e2m1fn_x2":
-        dtype = dtypes.BY_NAME["float4_e2m1fn"]
-    else:
-        dtype = torch_type(name)
+    has_dtype = call.maker.name == "_rebuild_tensor_v3"
+    dtype = torch_type(flags.pop(0)) if has_dtype else storage_type(kind)
     if flags and flags[0] is not None and any(flag is True for flag in flags[0].items[:8]):
         raise UnsupportedError("it was saved as a lazily conjugated or negated view")
     (offset,), shape = check_shape([offset]), check_shape(simplified(shape))

@@ -8,7 +8,6 @@ each parameter and cuts it into equal parts, and each rank lays its parts end to
 """
 
 import bisect
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -27,14 +26,15 @@ from ...storage.files import File
 from ...storage.store import Store
 from .. import zero_paths
 from ..names import Location
+from .malformed import laid_out_as
 from .nests import Contents
-from .placed import Place, Placed, PlacedCatalog
+from .placed import Placed, PlacedCatalog, placed_whole
 from .plain_values import fields, is_mapping, simplified
-from .torch_archive import MALFORMED
 from .torch_file import Storage, TorchFile
 from .torch_views import is_tensor
 
 MAX_PIECES = 1 << 24
+_EXPECTED = "DeepSpeed's ZeRO files are"
 _STAGES = ("disabled", "optimizer_states", "gradients", "weights")
 _FLOAT32 = dtypes.BY_NAME["float32"]
 # The rest of the model states is the training script's own, and counters.
@@ -85,18 +85,6 @@ def _mixed(symptom: str) -> CheckpointError:
     return CheckpointError(f"{symptom}; are two saves mixed?")
 
 
-@contextlib.contextmanager
-def _structure(file: File) -> Iterator[None]:
-    try:
-        yield
-    except MALFORMED as error:
-        symptom = f"{type(error).__name__}: {str(error)[:200]}"
-        cause = f"it is not laid out as DeepSpeed's ZeRO files are ({symptom})"
-        raise CheckpointError(cause, file.path) from None
-    except CheckpointError as error:
-        raise error.at(file.path) from None
-
-
 def _run_of(saved: TorchFile, number: int, call: Any) -> _Run:
     layout, storage, offset = saved.stored(call)
     if layout.form is not RAW:
@@ -106,7 +94,7 @@ def _run_of(saved: TorchFile, number: int, call: Any) -> _Run:
 
 def _read_rank(store: Store, numbered: tuple[int, File]) -> _Rank:
     number, file = numbered
-    with _structure(file):
+    with laid_out_as(_EXPECTED, file.path):
         saved = TorchFile(store, file)
         state = fields(fields(saved.root)["optimizer_state_dict"])
         if "zero_stage" not in state:
@@ -136,7 +124,7 @@ class ZeroCatalog(PlacedCatalog):
 
     def __init__(self, store: Store, first: str) -> None:
         """`first` is the path of the first rank's optimizer states."""
-        self.path, self._store, self._pieces = first, store, 0
+        self.path, self.store, self._pieces = first, store, 0
         self.files = files = store.files([first])
         own = _read_rank(store, (0, files[0]))
         count = max(own.counts, default=0)
@@ -149,13 +137,10 @@ class ZeroCatalog(PlacedCatalog):
             raise CheckpointError.of(damage, first)
         self._ranks = [own, *ranks]
         for file, rank in zip(files, self._ranks):
-            if (rank.stage, rank.counts, len(rank.groups)) != (
-                own.stage,
-                own.counts,
-                len(own.groups),
-            ):
+            is_alike = rank.stage == own.stage and rank.counts == own.counts
+            if not is_alike or len(rank.groups) != len(own.groups):
                 raise _mixed("its stage, ranks or groups are not the first rank's").at(file.path)
-        with _structure(files[-1]):
+        with laid_out_as(_EXPECTED, files[-1].path):
             model = TorchFile(store, files[-1])
             self.has_checksums = model.has_checksums and all(r.has_checksums for r in self._ranks)
             self.tabulate(self._tensors(model, fields(model.root)))
@@ -177,16 +162,17 @@ class ZeroCatalog(PlacedCatalog):
         # Stage 1 does not list the frozen parameters, and `zero_to_fp32` then loses them. They are
         # what is left of the module when the master weights have replaced the others.
         tensors = {
-            name: _whole(model, number, call, widen=name in buffers)
+            name: placed_whole(model, number, call)
             for name, call in fields(state["module"]).items()
             if name in buffers or (self._ranks[0].stage == 1 and is_tensor(call))
         }
+        tensors |= {name: _widened(tensors[name]) for name in buffers & tensors.keys()}
         frozen = _shapes(state.get("frozen_param_shapes"))
         fragments = fields(state.get("frozen_param_fragments"))
         if is_sharded and frozen:
             tensors.update(self._frozen(frozen, model))
         else:
-            tensors.update({name: _whole(model, number, fragments[name]) for name in frozen})
+            tensors.update({name: placed_whole(model, number, fragments[name]) for name in frozen})
         groups = map(_shapes, state["param_shapes"])
         tensors.update(self._by_parameter(groups) if is_sharded else self._by_group(groups))
         for name, source in fields(state["shared_params"]).items():
@@ -220,16 +206,17 @@ class ZeroCatalog(PlacedCatalog):
 
     def _frozen(self, shapes: dict[str, Shape], first: TorchFile) -> Iterator[tuple[str, Placed]]:
         """Only these need the model states of the other ranks."""
-        start, others = len(self.files) - 1, self._store.files(self._models[1:])
+        start, others = len(self.files) - 1, self.store.files(self._models[1:])
         self.files = [*self.files, *others]
 
         def read(number: int) -> dict[str, _Flat]:
-            with _structure(file := self.files[number]):
-                saved = first if number == start else TorchFile(self._store, file)
+            file = self.files[number]
+            with laid_out_as(_EXPECTED, file.path):
+                saved = first if number == start else TorchFile(self.store, file)
                 calls = fields(fields(saved.root)["frozen_param_fragments"])
                 return {name: _Flat([_run_of(saved, number, calls[name])]) for name in shapes}
 
-        ranks = self._store.map(read, range(start, len(self.files)))
+        ranks = self.store.map(read, range(start, len(self.files)))
         for name, shape in shapes.items():
             flats = [rank[name] for rank in ranks]
             if any(flat.count != -(-math.prod(shape) // len(flats)) for flat in flats):
@@ -277,17 +264,16 @@ def _cut(shape: Shape, dtype: DType, counts: Shape) -> tuple[Kind, list[list[tup
     return Kind(shape, dtype, tuple(boxes)), cuts
 
 
-def _whole(model: TorchFile, number: int, call: Any, widen: bool = False) -> Placed:
-    """`widen` gives a tensor of floats as float32."""
-    try:
-        (kind, form, size), storage, offset = model.stored(call)
-    except CheckpointError as error:
-        return error.at(model.file.path).detached(), ()
-    if widen and "float" in kind.dtype.name and kind.dtype is not _FLOAT32 and not kind.dtype.bits:
-        form = Form(partial(_as_float32, kind, form.strides), fills=True)
-        kind = Kind.whole(kind.shape, _FLOAT32)
-    place: Place = number, storage, offset, size, form
-    return kind, [place]
+def _widened(placed: Placed) -> Placed:
+    """Give a whole tensor as float32, if it has floats."""
+    kind, places = placed
+    if isinstance(kind, CheckpointError):
+        return placed
+    if "float" not in kind.dtype.name or kind.dtype is _FLOAT32 or kind.dtype.bits:
+        return placed
+    ((number, storage, offset, size, form),) = places
+    form = Form(partial(_as_float32, kind, form.strides), fills=True)
+    return Kind.whole(kind.shape, _FLOAT32), [(number, storage, offset, size, form)]
 
 
 def _as_float32(

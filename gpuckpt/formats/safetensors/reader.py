@@ -40,7 +40,7 @@ from ..names import RANKED, Location, ranked_name
 from ..nibbles import NIBBLES
 from .bounded_json import JsonReader
 from .header import Header, read_header
-from .shard_sets import omitted_shards, read_index, with_all_ranks
+from .shard_sets import ABSENT, omitted_shards, read_index, with_all_ranks
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -148,8 +148,7 @@ class SafetensorsCatalog(Catalog):
     def _assembled(self, row: int) -> Kind:
         parts, kinds = self._parts(row), []
         if not parts:
-            home = self._homes[self.listing[row]]
-            raise CheckpointError("the index puts it here, but it is absent", home)
+            raise CheckpointError(ABSENT, self._homes[self.listing[row]])
         for part in parts:
             if isinstance(part.kind, CheckpointError):
                 raise part.kind.copy()

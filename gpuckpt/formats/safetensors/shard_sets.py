@@ -26,6 +26,7 @@ from ..names import (
 )
 from .bounded_json import JsonReader
 
+ABSENT = "the index puts it here, but it is absent"
 _NUMBERED = re.compile(
     r"(?P<before>.*[-_.])(?P<number>[0-9]{1,6})"
     r"(?P<after>[-_]of[-_](?P<count>[0-9]{1,6})(\.\w+)?\.(safetensors|bin))",
