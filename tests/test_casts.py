@@ -38,7 +38,7 @@ def test_the_first_value_that_overflows(tmp_path, source, target, size, sign, ot
     tensors = dict.fromkeys("abde", sound) | {"c": broken}
     gpuckpt.save(tmp_path / "m", tensors)
     with gpuckpt.open(tmp_path) as ckpt:
-        assert_same(ckpt.load("abde"[:1], device, target)["a"], cast(sound, target), False)
+        assert_same(ckpt.load(["a"], device, target)["a"], cast(sound, target), False)
         assert len(ckpt.load(list("abde"), device, target)) == 4
         with pytest.raises(CheckpointError, match=f"'c': a finite value is too large for {target}"):
             ckpt.load(None, device, target)

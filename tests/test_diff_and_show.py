@@ -47,17 +47,15 @@ def test_names_shapes_and_dtypes(diff):
         "w": 1,
     }
     b = {"new": 1, "shape": np.zeros(3), "type": 1.0, "text": ["a", "c"], "w": 1}
-    assert diff(a, b, "--drop-optimizer") == (
-        1,
-        [
-            *("new: only in b", "old: only in a", "shape: shape [2] became [3]"),
-            *(
-                "text: 1 of 2 values differ",
-                "type: dtype float32 became float64",
-                "5 of 6 tensors differ",
-            ),
-        ],
-    )
+    lines = [
+        "new: only in b",
+        "old: only in a",
+        "shape: shape [2] became [3]",
+        "text: 1 of 2 values differ",
+        "type: dtype float32 became float64",
+        "5 of 6 tensors differ",
+    ]
+    assert diff(a, b, "--drop-optimizer") == (1, lines)
     assert diff(a, b, "--include", "type", "--ignore-dtype") == (0, ["0 of 1 tensor differ"])
 
 

@@ -158,7 +158,7 @@ def test_pipeline_stages_that_reuse_names_are_not_joined_end_to_end(tmp_path):
 
 @pytest.mark.parametrize("formats", ["safetensors " * 3, "tf " * 3, "dcp " * 3, "tf dcp tf-v1"])
 @pytest.mark.parametrize("at", [0, -1])
-def test_one_bit_in_a_copy_is_an_error(tmp_path, formats, at, monkeypatch, cli):
+def test_one_bit_in_a_copy_is_an_error(tmp_path, formats, at, monkeypatch):
     monkeypatch.setattr(replicas, "_BATCH", 1 << 15)
     same, other = np.zeros((150, 150), "f4"), np.zeros((150, 150), "f4")
     other[at, at] = -0.0
@@ -280,9 +280,8 @@ def test_every_command_takes_the_axes(tmp_path, cli):
 def test_metas_llama_layout(tmp_path, version, suffix):
     # As fairscale's layers cut them: column-parallel by outputs, and row-parallel by inputs.
     layer = {f"attention.w{x}": ((8, 8), int(x == "o")) for x in "qkvo"}
-    layer |= {f"feed_forward.w{n}": ((12, 8), 0) for n in (1, 3)} | {
-        "feed_forward.w2": ((8, 12), 1)
-    }
+    layer |= {f"feed_forward.w{n}": ((12, 8), 0) for n in (1, 3)}
+    layer |= {"feed_forward.w2": ((8, 12), 1)}
     layer |= {"attention_norm": ((8,), None), "ffn_norm": ((8,), None)}
     model = {f"layers.{n}.{name}": about for n in (0, 11) for name, about in layer.items()}
     model |= {"tok_embeddings": ((20, 8), int(version == 2)), "output": ((20, 8), 0)}
@@ -342,9 +341,9 @@ def test_an_axes_file_as_people_save_it(tmp_path):
     pattern, axes = tmp_path / "rank*", tmp_path / "axes.toml"
     axes.write_bytes(b"\xef\xbb\xbf'a.q' = 0\r\n")
     assert gpuckpt.join(pattern, axes).read("a.q").tolist() == [0, 0, 1, 1]
-    for text, cause in [("a.q = 0", "single quotes"), (r'"a\.q" = 0', "single quotes")]:
+    for text in ("a.q = 0", r'"a\.q" = 0'):
         axes.write_text(text)
-        with pytest.raises(CheckpointError, match=rf"axes\.toml: .*{cause}"):
+        with pytest.raises(CheckpointError, match=r"axes\.toml: .*single quotes"):
             gpuckpt.join(pattern, axes)
 
 

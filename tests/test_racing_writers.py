@@ -96,44 +96,35 @@ def test_one_writer_wins_whole(tmp_path, racer, crowd, layouts, overwrite):
 
 KILLED = """
 import os, sys, gpuckpt
+path, format, shards, left = *sys.argv[1:3], *map(int, sys.argv[3:])
 rename = os.rename
-def die(*move):
-    if sys.argv[3] == "after":
+def rename_or_die(*move):
+    global left
+    if left:
         rename(*move)
-    os.kill(os.getpid(), 9)
-os.rename = die
-gpuckpt.save(sys.argv[1], {"w": 2}, sys.argv[2], overwrite=True)
+        left -= 1
+    if not left:
+        os.kill(os.getpid(), 9)
+os.rename = rename_or_die
+gpuckpt.save(path, {"a": 2, "b": 2}, format, shards=shards, overwrite=True)
 """
+
+
+def kill_after(renames, path, format, shards=2):
+    command = [sys.executable, "-c", KILLED, path, format, str(shards), str(renames)]
+    assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("format", ["tf-v1", "safetensors"])
-@pytest.mark.parametrize(("moment", "value"), [("before", 1), ("after", 2)])
-def test_a_kill_leaves_one_whole_file_and_blocks_nobody(tmp_path, format, moment, value):
+@pytest.mark.parametrize(("renames", "value"), [(0, 1), (1, 2)])
+def test_a_kill_leaves_one_whole_file_and_blocks_nobody(tmp_path, format, renames, value):
     path = path_in(tmp_path, format)
-    gpuckpt.save(path, {"w": 1}, format)
-    done = subprocess.run([sys.executable, "-c", KILLED, path, format, moment], cwd=ROOT)
-    assert done.returncode == -signal.SIGKILL
-    assert gpuckpt.load(path)["w"] == value
+    gpuckpt.save(path, {"a": 1, "b": 1}, format)
+    kill_after(renames, path, format, shards=1)
+    assert gpuckpt.load(path) == {"a": value, "b": value}
     gpuckpt.save(path, {"w": 3}, format, overwrite=True)
     assert gpuckpt.load(path)["w"] == 3
     assert [file for file in tmp_path.iterdir() if file.is_file()] == [path]
-
-
-KILLED_MIDWAY = """
-import os, sys, gpuckpt
-rename, turns = os.rename, iter(range(int(sys.argv[3]) - 1))
-def rename_or_die(*move):
-    rename(*move)
-    if next(turns, None) is None:
-        os.kill(os.getpid(), 9)
-os.rename = rename_or_die
-gpuckpt.save(sys.argv[1], {"a": 2, "b": 2}, sys.argv[2], shards=2, overwrite=True)
-"""
-
-
-def kill_after(renames, path, format):
-    command = [sys.executable, "-c", KILLED_MIDWAY, path, format, str(renames)]
-    assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "safetensors"])

@@ -3,10 +3,11 @@
 import argparse
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from ..api import checkpoint
 from ..api.comparing import compare
-from ..api.plain_entries import plain_of
+from ..api.plain_entries import Plain, plain_of
 from ..catalog.sources import Source, reporting
 from ..core.errors import listed, printable
 from ..core.text import counted
@@ -24,6 +25,12 @@ from .terminal import (
 )
 
 _WIDEST = 60  # characters of a metadata value
+
+
+class _Finding(NamedTuple):
+    name: str
+    text: str
+    counts: bool = True  # as a difference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     patterns = arguments.include, arguments.exclude
     with opened(arguments, "a") as one, opened(arguments, "b") as another:
         first, second = checkpoint.catalog_of(one), checkpoint.catalog_of(another)
-        made, other = (
-            Contents(Matches(first, as_rules(arguments.rules))),
-            Contents(Matches(second, ())),
-        )
+        made = Contents(Matches(first, as_rules(arguments.rules)))
+        other = Contents(Matches(second, ()))
         a, b = made.sources, other.sources
         if KEY in b:  # `convert` keeps the graph's name, whatever the rules say
             a = {KEY if made.report.restored.get(n) == (KEY,) else n: a[n] for n in a}
@@ -78,8 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
         other.expect(compared)
         with progress_bar("diff") as progress:
             findings = list(_findings(names, a, b, arguments, progress))
-    for name, text, _ in findings:
-        print(printable(f"{name}: {text}"))
+    for finding in findings:
+        print(printable(f"{finding.name}: {finding.text}"))
     changes = []
     if not (arguments.ignore_metadata or arguments.include):
         changes = list(_changes(significant(first.metadata), significant(second.metadata)))
@@ -87,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(printable(change))
     if objects := sorted({*first.unread_objects(), *second.unread_objects()}):
         print(printable(f"Not compared, as only torch.load can rebuild them: {listed(objects)}"))
-    different = len({name for name, _, counts in findings if counts})
+    different = len({finding.name for finding in findings if finding.counts})
     also = f"; the metadata differs in {counted(len(changes), 'key')}" if changes else ""
     print(f"{different:,} of {counted(len(names), 'tensor')} differ{also}")
     return FOUND if different or changes else OK
@@ -106,58 +111,59 @@ def _shown(value: str | None) -> str:
     return f"'{shortened(value, _WIDEST)}'"
 
 
-def _as_values(a: Source, b: Source, arguments: argparse.Namespace) -> tuple[str, bool] | None:
-    """Compare two of DCP's entries, if they hold plain values. Equal ones give an empty text."""
-    if a.shape or not (a.dtype.numpy.hasobject and b.dtype.numpy.hasobject):
-        return None
-    old, new = plain_of(a.fetch(()).item()), plain_of(b.fetch(()).item())
-    if not old or not new:
-        return None
-    if str(old) == str(new):
-        return "", False
-    text = f"{shortened(str(old), _WIDEST)} became {shortened(str(new), _WIDEST)}"
-    if type(old.value) is type(new.value) is float:
-        gap = abs(old.value - new.value)
-        if math.isfinite(gap) and gap <= arguments.atol + arguments.rtol * abs(new.value):
-            return f"within tolerance; {text}", False
-    return text, True
-
-
 def _findings(
     names: list[str],
     a: dict[str, Source],
     b: dict[str, Source],
     arguments: argparse.Namespace,
     progress: Progress | None,
-) -> Iterator[tuple[str, str, bool]]:
-    """Yield (name, finding, whether it counts as a difference)."""
+) -> Iterator[_Finding]:
     own = [name for name in names if name in a]
     a = dict(zip(own, reporting([a[name] for name in own], progress)))
     for name in names:
         if name not in a or name not in b:
             where = without_secrets(arguments.a if name in a else arguments.b)
-            yield name, f"only in {where}", True
+            yield _Finding(name, f"only in {where}")
             continue
         left, right = a[name], b[name]
         if left.dtype.numpy != right.dtype.numpy and not arguments.ignore_dtype:
-            yield name, f"dtype {left.dtype.name} became {right.dtype.name}", True
+            yield _Finding(name, f"dtype {left.dtype.name} became {right.dtype.name}")
         if left.shape != right.shape:
-            yield name, f"shape {list(left.shape)} became {list(right.shape)}", True
-            continue
-        if outcome := _as_values(left, right, arguments):
-            text, counts = outcome
-            if text:
-                yield name, text, counts
-            continue
-        found = compare(left, right, arguments.atol, arguments.rtol)
-        parts = ["within tolerance"]
-        if found.count:
-            parts = [f"{found.count:,} of {counted(math.prod(left.shape), 'value')} differ"]
-        if found.nans:
-            parts.append(f"{found.nans:,} NaN on one side only")
-        if found.largest:
-            parts.append(
-                f"largest difference {found.largest:.6g}, relative {found.largest_relative:.6g}"
-            )
-        if found.count or found.largest:
-            yield name, "; ".join(parts), bool(found.count)
+            yield _Finding(name, f"shape {list(left.shape)} became {list(right.shape)}")
+        elif (old := _plain(left)) and (new := _plain(right)):
+            yield from _of_plain(name, old, new, arguments.atol, arguments.rtol)
+        else:
+            yield from _of_values(name, left, right, arguments.atol, arguments.rtol)
+
+
+def _plain(source: Source) -> Plain | None:
+    """Return the value of one of DCP's entries, if it is only data."""
+    is_entry = source.dtype.numpy.hasobject and not source.shape
+    return plain_of(source.fetch(()).item()) if is_entry else None
+
+
+def _of_plain(name: str, old: Plain, new: Plain, atol: float, rtol: float) -> Iterator[_Finding]:
+    if str(old) == str(new):
+        return
+    text = f"{shortened(str(old), _WIDEST)} became {shortened(str(new), _WIDEST)}"
+    are_floats = type(old.value) is type(new.value) is float
+    gap = abs(old.value - new.value) if are_floats else math.inf
+    if math.isfinite(gap) and gap <= atol + rtol * abs(new.value):
+        yield _Finding(name, f"within tolerance; {text}", counts=False)
+    else:
+        yield _Finding(name, text)
+
+
+def _of_values(name: str, a: Source, b: Source, atol: float, rtol: float) -> Iterator[_Finding]:
+    found = compare(a, b, atol, rtol)
+    parts = ["within tolerance"]
+    if found.count:
+        parts = [f"{found.count:,} of {counted(math.prod(a.shape), 'value')} differ"]
+    if found.nans:
+        parts.append(f"{found.nans:,} NaN on one side only")
+    if found.largest:
+        parts.append(
+            f"largest difference {found.largest:.6g}, relative {found.largest_relative:.6g}"
+        )
+    if found.count or found.largest:
+        yield _Finding(name, "; ".join(parts), counts=bool(found.count))

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..catalog import Catalog
 from ..core import geometry
@@ -11,7 +11,8 @@ from ..core.errors import CheckpointError
 from ..core.geometry import Box
 from ..core.text import counted, table
 
-_MOST = 12  # bands along an axis, and slices in the legend
+_MOST = 12  # bands along an axis; the legend has twice as many slices
+_GAP, _OVERLAP = "??", "!!"
 
 
 def draw(catalog: Catalog, row: int) -> str:
@@ -39,40 +40,59 @@ def _home(catalog: Catalog, row: int, index: int) -> str:
 
 
 def _picture(shape: geometry.Shape, boxes: Sequence[Box]) -> str:
+    """Draw the two axes that are cut most often. A vector lies across."""
     edges = [
         sorted({0, size, *(e for box in boxes for e in box[axis])})
         for axis, size in enumerate(shape)
     ]
     axes = sorted(sorted(range(len(shape)), key=lambda axis: -len(edges[axis]))[:2])
-    down, across = ([None, *axes])[-2:]
+    down, across = axes[0] if len(axes) == 2 else None, axes[-1]
     rows = [0, 1] if down is None else edges[down][: _MOST + 1]
-    columns = edges[across][: _MOST + 1] if across is not None else [0, 1]
+    columns = edges[across][: _MOST + 1]
     cells: list[list[list[int]]] = [[[] for _ in columns[1:]] for _ in rows[1:]]
     for number, box in enumerate(boxes):
         if not any(start for axis, (start, _) in enumerate(box) if axis not in axes):
-            spans = [(0, 1) if axis is None else box[axis] for axis in (down, across)]
-            for row, column in itertools.product(_bands(rows, spans[0]), _bands(columns, spans[1])):
+            own_rows = [0] if down is None else _bands(rows, box[down])
+            for row, column in itertools.product(own_rows, _bands(columns, box[across])):
                 cells[row][column].append(number)
-    labels = [[str(c[0]) if len(c) == 1 else "!!" if c else "??" for c in row] for row in cells]
-    width = 2 + max(3, *(len(str(edge)) for edge in columns), len(str(len(boxes))))
-    margin = 1 + len(str(rows[-1]))
-    lines = [" " * margin + "".join(str(edge).ljust(width + 1) for edge in columns).rstrip()]
-    for index, edge in enumerate(rows):
-        above, below = (labels[i] if 0 <= i < len(labels) else None for i in (index - 1, index))
-        joined = [bool(above and below and above[c] == below[c]) for c in range(len(columns) - 1)]
-        rule = "+" + "".join((" " if same else "-") * width + "+" for same in joined)
-        lines.append(("" if down is None else str(edge)).rjust(margin - 1) + " " + rule)
-        if below:
-            walls = ["|" if a != b else " " for a, b in zip(below, [*below[1:], None])]
-            lines.append(
-                " " * margin + "|" + "".join(c.center(width) + w for c, w in zip(below, walls))
-            )
-    notes = [f"axis {across} across"] + ([] if down is None else [f"axis {down} down"])
-    notes += ["other axes at index 0"] * (len(shape) > 2) + ["not to scale"]
-    notes += ["first part only"] * any(len(edges[axis]) > _MOST + 1 for axis in axes)
-    marks = {"??": "?? is a gap", "!!": "!! is an overlap"}
-    notes += [text for mark, text in marks.items() if any(mark in row for row in labels)]
-    return "\n".join([*lines, ", ".join(notes)])
+    labels = [list(map(_label, row)) for row in cells]
+
+    notes = [f"axis {across} across"]
+    if down is not None:
+        notes.append(f"axis {down} down")
+    if len(shape) > 2:
+        notes.append("other axes at index 0")
+    notes.append("not to scale")
+    if any(len(edges[axis]) > _MOST + 1 for axis in axes):
+        notes.append("first part only")
+    for mark, meaning in [(_GAP, "a gap"), (_OVERLAP, "an overlap")]:
+        if any(mark in row for row in labels):
+            notes.append(f"{mark} is {meaning}")
+    lefts = [" ", " "] if down is None else list(map(str, rows))
+    width = 2 + max(3, len(str(columns[-1])), len(str(len(boxes))))
+    return "\n".join([*_grid(labels, lefts, columns, width), ", ".join(notes)])
+
+
+def _label(slices: Sequence[int]) -> str:
+    if not slices:
+        return _GAP
+    return _OVERLAP if len(slices) > 1 else str(slices[0])
+
+
+def _grid(
+    labels: Sequence[Sequence[str]], lefts: Sequence[str], tops: Sequence[int], width: int
+) -> Iterator[str]:
+    """Yield lines with walls between the cells that differ. `lefts` and `tops` name the edges."""
+    margin = " " * (len(lefts[-1]) + 1)
+    yield margin + "".join(str(top).ljust(width + 1) for top in tops).rstrip()
+    outside = [""] * len(labels[0])
+    for left, (above, below) in zip(lefts, itertools.pairwise([outside, *labels, outside])):
+        rules = [(" " if a == b else "-") * width for a, b in zip(above, below)]
+        yield f"{left} ".rjust(len(margin)) + f"+{'+'.join(rules)}+"
+        if below is not outside:
+            walls = [" " if a == b else "|" for a, b in itertools.pairwise([*below, ""])]
+            cells = [label.center(width) + wall for label, wall in zip(below, walls)]
+            yield f"{margin}|{''.join(cells)}"
 
 
 def _bands(edges: list[int], span: tuple[int, int]) -> range:

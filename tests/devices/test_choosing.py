@@ -11,7 +11,6 @@ import pynvml
 import pytest
 
 import gpuckpt
-from gpuckpt.cli import main
 from tests.support import ROOT
 
 EXAMPLE = str(ROOT / "examples" / "partitioned")
@@ -64,7 +63,7 @@ def test_a_gpu_without_cupy_warns_once():
     assert result.stderr.count("pip install cupy-cuda1") == 1
 
 
-def test_doctor_matches_nvml_to_cuda_by_bus(fake, monkeypatch, capsys):
+def test_doctor_matches_nvml_to_cuda_by_bus(fake, monkeypatch, cli):
     def hidden(handle):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -84,8 +83,9 @@ def test_doctor_matches_nvml_to_cuda_by_bus(fake, monkeypatch, capsys):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
-    assert main(["doctor"]) == 0
-    report = " ".join(capsys.readouterr().out.split())
+    status, out, _ = cli("doctor")
+    assert status == 0
+    report = " ".join(out.split())
     details = "memory 70.0 GB free of 80.0 GB PCIe unknown now, gen 5 x16 (63 GB/s) at best"
     assert f"Card 0 {details} status usable as cuda:1" in report
     assert f"Card 1 {details} status not usable: CUDA does not see it" in report
