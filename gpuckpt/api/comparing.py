@@ -28,14 +28,17 @@ def compare(a: Source, b: Source, atol: float, rtol: float) -> Difference:
     for left, right in zip(*blocks):
         if left.dtype.hasobject or right.dtype.hasobject:
             found.count += sum(x != y for x, y in zip(left.tolist(), right.tolist()))
-        elif left.dtype != right.dtype or not _same_bits(left, right):
+        elif left.dtype != right.dtype or not same_bits(left, right):
             for start in range(0, len(left), _BLOCK):
                 part = slice(start, start + _BLOCK)
                 _add(found, left[part], right[part], atol, rtol)
     return found
 
 
-def _same_bits(a: HostArray, b: HostArray) -> bool:
+def same_bits(a: HostArray, b: HostArray) -> bool:
+    """Compare flat, contiguous arrays of one dtype and length."""
+    if a.dtype.hasobject:
+        return bool(a.tolist() == b.tolist())
     if a.nbytes <= _BLOCK:
         return a.tobytes() == b.tobytes()
     word = f"u{math.gcd(a.nbytes, 8)}"

@@ -15,6 +15,7 @@ from ..core.errors import CheckpointError
 from ..core.geometry import Box
 from ..devices import HOST
 from ..engine import Layout, Requests, Targets, View
+from .comparing import same_bits
 
 _GLANCE = 4096  # bytes; the parts of a tensor that lacks its axis differ at once
 _BATCH = 16 << 20
@@ -32,7 +33,7 @@ def differing(
     for is_glance in (True, False):
         for batch in _batches(first, [name for name in unproven if name not in found], is_glance):
             for (name, _), ours, theirs in zip(batch, _read(first, batch), _read(other, batch)):
-                if not _are_same(ours, theirs):
+                if not same_bits(ours.reshape(-1), theirs.reshape(-1)):
                     found[name] = None
     return found
 
@@ -93,9 +94,3 @@ def _read(catalog: Catalog, batch: Sequence[tuple[str, Box]]) -> list[HostArray]
     targets = Targets(layouts, part)
     engine.execute(selection, Requests(rows, np.arange(len(rows)), part, views), targets, False)
     return targets.results()
-
-
-def _are_same(a: HostArray, b: HostArray) -> bool:
-    if a.dtype.hasobject:
-        return bool(a.tolist() == b.tolist())
-    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))

@@ -8,8 +8,7 @@ from ..api import checkpoint
 from ..core.dtypes import Array
 from ..core.errors import printable
 from ..core.text import counted, size_text
-from .terminal import OK, add_casting, add_path, note_inferred, opened, progress_bar
-from .verify import note_mixing
+from .terminal import OK, add_casting, add_path, note_inferred, note_mixing, opened, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

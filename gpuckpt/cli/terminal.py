@@ -1,4 +1,4 @@
-"""What the commands share: exit statuses, common arguments and the progress bar."""
+"""What the commands share: exit statuses, common arguments, messages and the progress bar."""
 
 import argparse
 import contextlib
@@ -45,7 +45,7 @@ def opened(arguments: argparse.Namespace, name: str = "path") -> checkpoint.Chec
     given = vars(arguments)
     if not given[f"{name}_axes"]:
         return checkpoint.open(given[name], constants=given[f"{name}_constants"])
-    from ..api.joining import read_axes
+    from ..api.axes import read_axes
 
     axes: dict[str, int] = {}
     for text in given[f"{name}_axes"]:
@@ -81,6 +81,14 @@ def add_casting(parser: argparse.ArgumentParser) -> None:
 def complain(message: object) -> None:
     # A URL can arrive where none is expected, as a tensor's name or a rules file.
     print(f"gpuckpt: {printable(without_secrets(str(message)))}", file=sys.stderr)
+
+
+def note_mixing(catalog: Catalog) -> None:
+    if catalog.may_mix_saves:
+        print(
+            f"Not checked: that its {len(catalog.files):,} files come from the same save, "
+            "which the format does not record"
+        )
 
 
 def note_inferred(catalog: Catalog, names: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from ..catalog import Catalog
 from ..core.errors import CheckpointError, NotFoundError, UnsupportedError, once_each, printable
 from ..core.text import counted
 from ..storage import hub_cache
-from .terminal import FOUND, OK, add_path, note_inferred, opened, progress_bar
+from .terminal import FOUND, OK, add_path, note_inferred, note_mixing, opened, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
     note_mixing(catalog)
     note_inferred(catalog, ckpt)
     return OK
-
-
-def note_mixing(catalog: Catalog) -> None:
-    if catalog.may_mix_saves:
-        print(
-            f"Not checked: that its {len(catalog.files):,} files come from the same save, "
-            "which the format does not record"
-        )
 
 
 def _checked(catalog: Catalog) -> str:

@@ -1,6 +1,5 @@
 """The one table of element types."""
 
-import contextlib
 import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -126,10 +125,13 @@ def byte_values(dtype: NumpyDType) -> HostArray:
 
 def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
     """Return `value` as one item of `dtype`, or None if that would do more than round it."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        item = np.array([value], dtype)
-        rounded = "float" in dtype.name or dtype.kind == "c"
-        if np.isfinite(item[0]) == np.isfinite(value) if rounded else item[0] == value:
-            return None if dtype.hasobject else item
-    return None
+    if dtype.hasobject:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            item = np.array([value], dtype)
+            if "float" in dtype.name or dtype.kind == "c":
+                return item if np.isfinite(item[0]) == np.isfinite(value) else None
+            return item if item[0] == value else None
+    except (TypeError, ValueError, OverflowError):
+        return None

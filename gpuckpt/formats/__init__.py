@@ -7,8 +7,9 @@ from typing import Any
 from ..catalog import Catalog
 from ..core.errors import CheckpointError
 from ..storage.connect import store_of
+from ..storage.store import Store
 from . import foreign
-from .names import usual_names
+from .names import Location, usual_names
 from .one_save import check_disjoint
 from .paths import resolve
 
@@ -26,7 +27,10 @@ _MODULES = {
 
 def open_catalog(path: str, storage_options: Mapping[str, Any] | None = None) -> Catalog:
     store, path = store_of(path, storage_options, usual_names())
-    location = resolve(path, store)
+    return open_location(store, resolve(path, store))
+
+
+def open_location(store: Store, location: Location) -> Catalog:
     module = importlib.import_module(f".{_MODULES[location.format]}", __name__)
     try:
         catalog: Catalog = module.open_catalog(store, location)

@@ -1,5 +1,6 @@
 """How each format names its files."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -59,6 +60,14 @@ def data_paths(prefix: str, count: int) -> list[str]:
 
 def numbered_paths(stem: str, count: int) -> list[str]:
     return [f"{stem}-{number:05}-of-{count:05}{SAFETENSORS}" for number in range(1, count + 1)]
+
+
+def index_paths(stem: str, suffix: str) -> list[str]:
+    """Return the names that the index of a stem's shards has by custom."""
+    # The index of a variant such as model.fp16-00001-of-00002 is model.safetensors.index.fp16.json.
+    base, variant = os.path.splitext(stem)
+    usual = f"{stem}{suffix}.index.json"
+    return [usual, f"{base}{suffix}.index{variant}.json"] if variant else [usual]
 
 
 def ranked_name(rank: int, number: int, count: int) -> str:

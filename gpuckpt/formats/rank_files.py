@@ -9,9 +9,9 @@ from typing import Any
 from ..catalog import Catalog
 from ..core.errors import CheckpointError, NotFoundError, listed
 from ..storage.connect import store_of
-from . import open_catalog
+from . import open_location
 from .names import RANKED, SAFETENSORS, Location, usual_names
-from .safetensors import reader
+from .paths import resolve
 
 Numbers = tuple[int, ...]
 
@@ -34,15 +34,12 @@ def matching(pattern: str, options: Mapping[str, Any] | None) -> tuple[str, list
 
 def open_rank(path: str, options: Mapping[str, Any] | None) -> Catalog:
     """Open what one rank saved. A safetensors file stands alone, whatever set its name suggests."""
-    store, public = store_of(path, options, usual_names())
-    if not public.endswith(SAFETENSORS) or RANKED.fullmatch(os.path.basename(public)):
-        return open_catalog(path, options)
-    public = os.path.expanduser(public)
-    if store.kind(public) != "file":
-        return open_catalog(path, options)
-    catalog = reader.open_catalog(store, Location("safetensors", public, (public,)))
-    catalog.store = store
-    return catalog
+    store, path = store_of(path, options, usual_names())
+    if path.endswith(SAFETENSORS) and not RANKED.fullmatch(os.path.basename(path)):
+        file = os.path.expanduser(path)
+        if store.kind(file) == "file":
+            return open_location(store, Location("safetensors", file, (file,)))
+    return open_location(store, resolve(path, store))
 
 
 def check_numbering(paths: Sequence[str], pattern: str | None) -> list[Numbers] | None:

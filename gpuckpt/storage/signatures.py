@@ -17,14 +17,15 @@ class Signature(NamedTuple):
     is_zip: bool = False
 
 
-def _unread(what: str, remedy: str = "", is_zip: bool = False) -> Signature:
-    return Signature(f"{what}, which gpuckpt does not read{remedy and '; '}{remedy}", True, is_zip)
+def _unread(what: str, remedy: str = "", *, is_zip: bool = False) -> Signature:
+    hint = f"; {remedy}" if remedy else ""
+    return Signature(f"{what}, which gpuckpt does not read{hint}", is_zip=is_zip)
 
 
-TORCH_ZIP = Signature("a torch.save file; open it by its own name", False, True)
+TORCH_ZIP = Signature("a torch.save file; open it by its own name", is_foreign=False, is_zip=True)
 TORCH_OLD = TORCH_ZIP._replace(is_zip=False)
 TORCHSCRIPT = _unread(
-    "a TorchScript archive", "torch.save the state_dict() of what torch.jit.load gives", True
+    "a TorchScript archive", "torch.save the state_dict() of what torch.jit.load gives", is_zip=True
 )
 ORBAX = _unread("an Orbax checkpoint", "restore it with Orbax, and write it with gpuckpt.save")
 _KERAS = "load it with Keras, and write the weights with gpuckpt.save"
@@ -32,20 +33,20 @@ _FLAX = _unread("a Flax msgpack file", "restore it with Flax, and write it with 
 _TEXT_GRAPH = _unread("a graph in text form (.pbtxt)", "have TensorFlow write it as a binary .pb")
 _BY_MEMBER = (
     (b"/constants.pkl", TORCHSCRIPT),
-    (b"model.weights.", _unread("a .keras archive", _KERAS, True)),
+    (b"model.weights.", _unread("a .keras archive", _KERAS, is_zip=True)),
     (b"/archive_format", _unread("a torch.export archive", is_zip=True)),
     (b"/data.pkl", TORCH_ZIP),
-    (b".npy", _unread("a .npz archive", "use numpy.load", True)),
-    (b"", Signature("a zip archive; unpack it first", True, True)),
+    (b".npy", _unread("a .npz archive", "use numpy.load", is_zip=True)),
+    (b"", Signature("a zip archive; unpack it first", is_zip=True)),
 )
 _BY_START = (
     (
         (LFS_POINTER,),
-        Signature("a Git LFS pointer; fetch the real file with `git lfs pull`", False),
+        Signature("a Git LFS pointer; fetch the real file with `git lfs pull`", is_foreign=False),
     ),
     (
         (b"<!doctype", b"<html", b"<?xml"),
-        Signature("a web page; download it again from the raw link", False),
+        Signature("a web page; download it again from the raw link", is_foreign=False),
     ),
     ((b"node {", b"saved_model_schema_version", b"meta_graphs {", b"meta_info_def {"), _TEXT_GRAPH),
     (

@@ -18,7 +18,7 @@ from ..api import checkpoint as checkpoints
 from ..api.checkpoint import Checkpoint, catalog_of
 from ..catalog import Catalog
 from ..core import dtypes
-from ..core.columns import Column, column, filled
+from ..core.columns import Column, column, filled, numbered
 from ..engine import Layout, Progress, Requests, Targets, View
 from ..torch import tensors
 from .names import Group, Names
@@ -133,10 +133,8 @@ class Loader:
         firsts[np.arange(len(orders)).repeat(counts)] = selection.position
         in_file_order = firsts.argsort(kind="stable")
         chosen = {place: tensors.choose_device(place) for place in set(places.values())}
-        kinds: dict[tuple[Any, ...], int] = {}
-        kind = column(
-            kinds.setdefault((places[name], recipe.shape, recipe.dtype), len(kinds))
-            for name, (recipe, _) in orders.items()
+        kinds, kind = numbered(
+            (places[name], recipe.shape, recipe.dtype) for name, (recipe, _) in orders.items()
         )
         layouts = [
             Layout.dense(tensors.engine_device(chosen[place]), shape, _numpy_type(dtype))

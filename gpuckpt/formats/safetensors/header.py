@@ -57,9 +57,8 @@ class Header(NamedTuple):
     size: Column
     corners: list[Any] | None  # of the slices, if it is one of DCP's files
     metadata: dict[str, Any]
-    unsaved: list[
-        str
-    ]  # what DCP lists, with no dtype, for a name that it was told of and not given
+    # What DCP lists, with no dtype, for a name that it was told of and not given.
+    unsaved: list[str]
 
 
 def read_header(reader: JsonReader, file: File, offset: int = 0) -> Header:
@@ -75,13 +74,14 @@ def read_header(reader: JsonReader, file: File, offset: int = 0) -> Header:
     if count > MAX_TENSORS:
         raise file.error(f"its header has {count:,} objects, and the limit is {MAX_TENSORS:,}")
     reader.charge(file, count * _PER_TENSOR)
+    base = offset + 8 + size
     try:
-        header = _parse(reader, file, text, offset + 8 + size)
+        header = _parse(reader, file, text, base)
     except (AttributeError, LookupError, TypeError, msgspec.ValidationError) as error:
         raise file.error(f"its header is malformed ({type(error).__name__}: {error})") from None
     except (RecursionError, ValueError, msgspec.DecodeError) as error:
         raise file.error(f"its JSON is damaged or truncated ({error})") from None
-    _check_layout(header, offset + 8 + size)
+    _check_layout(header, base)
     return header
 
 
@@ -140,8 +140,9 @@ def _check_layout(header: Header, base: int) -> None:
         raise file.error(f"its header is malformed (the offsets of '{name}' run backwards)")
     order = np.lexsort((header.size, header.start))
     ends = np.append(base, (header.start + header.size)[order])
-    for wrong in ends[:-1][header.start[order] != ends[:-1]][:1]:
-        raise file.error(f"its tensors overlap or leave a gap at byte {wrong:,}")
+    unmet = ends[:-1][header.start[order] != ends[:-1]]
+    if len(unmet):
+        raise file.error(f"its tensors overlap or leave a gap at byte {unmet[0]:,}")
     if ends[-1] < file.size:
         raise file.error(f"its tensors end at byte {ends[-1]:,}, but it has {file.size:,}")
     if ends[-1] == file.size and holes.may_be_unfinished(file, base):

@@ -49,14 +49,13 @@ def may_be_unfinished(file: File, base: int) -> bool:
 
 def check_written(file: File, spans: Sequence[Span]) -> None:
     """Raise if a hole cuts a tensor short. `spans` fill the file after its header, in order."""
-    starts = [span.start for span in spans]
-    _uncover_last_hole(file, spans, starts)
-    position = judged = starts[0]
+    _uncover_last_hole(file, spans)
+    position = judged = spans[0].start
     while hole := file.hole_after(position):
         start, stop = hole
         zeros = _start_of_zeros(file, max(judged, start - _LOOK_BACK), start)
         judged = stop
-        cut = spans[bisect.bisect_right(starts, zeros) - 1]
+        cut = _span_at(spans, zeros)
         if _is_cut_short(file, cut, zeros, start, stop):
             raise CheckpointError(
                 f"it is an unfinished download: its values stop at byte {zeros:,}, and nothing is "
@@ -65,22 +64,26 @@ def check_written(file: File, spans: Sequence[Span]) -> None:
                 cut.name,
             )
         # A sparse tensor may have thousands of holes, so after its first only its last is seen.
-        position = max(stop, spans[bisect.bisect_right(starts, start) - 1].stop - 1)
+        position = max(stop, _span_at(spans, start).stop - 1)
         if position > stop and (last := file.hole_after(position)) and last[0] == position:
             position = _start_of_hole(file, stop, position)
 
 
-def _uncover_last_hole(file: File, spans: Sequence[Span], starts: Sequence[int]) -> None:
+def _span_at(spans: Sequence[Span], offset: int) -> Span:
+    return spans[bisect.bisect_right(spans, offset, key=lambda span: span.start) - 1]
+
+
+def _uncover_last_hole(file: File, spans: Sequence[Span]) -> None:
     """Space from `fallocate` shows as a hole only until something reads it into the cache."""
     if not _is_zero(file, file.size - _BLOCK):
         return
-    blocks = range(starts[0] + -starts[0] % _BLOCK, file.size, _BLOCK)
+    base = spans[0].start
+    blocks = range(base + -base % _BLOCK, file.size, _BLOCK)
     number = bisect.bisect_left(blocks, True, key=partial(_is_zero, file))
     if number < len(blocks):
         start = blocks[number]
-        zeros = _start_of_zeros(file, max(starts[0], start - _BLOCK), start)
-        cut = spans[bisect.bisect_right(starts, zeros) - 1]
-        if _is_cut_short(file, cut, zeros, start, file.size):
+        zeros = _start_of_zeros(file, max(base, start - _BLOCK), start)
+        if _is_cut_short(file, _span_at(spans, zeros), zeros, start, file.size):
             file.uncache(start)
 
 

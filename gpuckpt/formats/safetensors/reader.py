@@ -8,8 +8,7 @@ The format has no checksums.
 import hashlib
 import itertools
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,13 +35,12 @@ from ...core.columns import Column, column, filled
 from ...core.errors import CheckpointError
 from ...storage.files import File
 from ...storage.store import Store
-from ..names import RANKED, Location, ranked_name
+from ..names import Location
 from ..nibbles import NIBBLES
 from .bounded_json import JsonReader
 from .header import Header, read_header
+from .lost_ranks import Ranks
 from .shard_sets import ABSENT, omitted_shards, read_index, with_all_ranks
-
-_NUMBER = re.compile(r"[0-9]+")
 
 
 class _Part(NamedTuple):
@@ -80,13 +78,16 @@ class SafetensorsCatalog(Catalog):
         self._edges = rows[order].searchsorted(np.arange(len(self.names) + 1))
         self._corners = self._corners and [self._corners[part] for part in order.tolist()]
 
-        self._ranks = {f: m for f in files if (m := RANKED.fullmatch(os.path.basename(f.path)))}
-        self._teams = {self._team(self._parts(row)) for row in self.names.values() if self._ranks}
+        self._ranks = Ranks(path, files)
+        if self._ranks.files:
+            for name, row in self.names.items():
+                if parts := self._parts(row):
+                    self._ranks.note(name, [part.file for part in parts], parts[0].kind)
         # DCP writes no file for a rank or a group that has no tensors, so its numbers may skip.
         may_skip = all(header.corners for header in headers)
         omitted = omitted_shards(store, path, set(homes.values()), may_skip)
-        self.damage = [*damage, *omitted] or list(self._lost_from_a_layer())
-        if (skipped := list(self._skipped_numbers())) and (self.damage or self._has_gaps()):
+        self.damage = [*damage, *omitted] or self._ranks.lost_from_a_layer()
+        if (skipped := list(self._ranks.skipped_numbers())) and (self.damage or self._has_gaps()):
             self.damage = [*self.damage, *skipped]
 
     def _tabulate(self, headers: Sequence[Header]) -> list[str]:
@@ -163,7 +164,9 @@ class SafetensorsCatalog(Catalog):
                 cause = f"its dtype or rank is not as in {parts[0].file.path}; are two saves mixed?"
                 raise CheckpointError(cause, part.file.path)
             boxes.append(tuple((start, start + size) for start, size in zip(corner, kind.shape)))
-        self._check_team(parts)
+        if self.damage:
+            raise CheckpointError(f"its shape cannot be inferred, because of {self.damage[0]}")
+        self._ranks.check_holders([part.file for part in parts])
         # An empty slice, of a rank that got no rows, may have its corner beyond the tensor.
         bounds = geometry.bounding([box for box in boxes if geometry.volume(box)] or boxes)
         return Kind(check_shape([stop for _, stop in bounds]), kinds[0].dtype, tuple(boxes))
@@ -197,68 +200,15 @@ class SafetensorsCatalog(Catalog):
     def is_inferred(self, name: str) -> bool:
         # A rank's file has slices, but a file that one process wrote has whole tensors.
         return bool(self._corners) and any(
-            part.corner and (any(part.corner) or part.file in self._ranks or not self._homes)
+            part.corner and (any(part.corner) or part.file in self._ranks.files or not self._homes)
             for part in self._parts(self.names[name])
         )
-
-    def _team(self, parts: Sequence[_Part]) -> frozenset[str]:
-        return frozenset(self._ranks[part.file][1] for part in parts if part.file in self._ranks)
-
-    def _lost_from_a_layer(self) -> Iterator[CheckpointError]:
-        """Tensors whose names differ only in numbers, and whose slices are alike, are cut alike."""
-        families: dict[object, set[tuple[frozenset[str], str, str]]] = {}
-        for name, row in self.names.items() if self._ranks else ():
-            parts = self._parts(row)
-            if parts and parts[0].file in self._ranks and isinstance(kind := parts[0].kind, Kind):
-                _, number, count = self._ranks[parts[0].file].groups()
-                family = families.setdefault((_NUMBER.sub("", name), kind.shape, kind.dtype), set())
-                family.add((self._team(parts), number, count))
-        written = {(match[1], match[2]) for match in self._ranks.values()}
-        for family in families.values():
-            widest = max((team for team, _, _ in family), key=len)
-            lost = [
-                ranked_name(int(rank), int(number), int(count))
-                for team, number, count in family
-                if team < widest
-                for rank in widest - team
-                if (rank, number) not in written
-            ]
-            if lost:
-                cause = f"{min(lost)} is missing; copy all of the checkpoint's files"
-                yield CheckpointError(cause, self.path)
-                return
 
     def _has_gaps(self) -> bool:
         described = self.describe()
         kinds = (kind for kind in described.kinds if kind is not FAULTY)
         faults = (tiling.find_fault(geometry.whole(kind.shape), kind.boxes) for kind in kinds)
         return any(fault and not fault.covers for fault in faults)
-
-    def _skipped_numbers(self) -> Iterator[CheckpointError]:
-        matches = self._ranks.values()
-        for group, what, last in [(1, "shard-{:05}-*", 1), (2, "shard-*-model-{:05}-of-*", 3)]:
-            present = {int(match[group]) for match in matches}
-            numbers = range(1, max((int(match[last]) for match in matches), default=0) + 1)
-            if lost := next((number for number in numbers if number not in present), None):
-                where = os.path.join(os.path.dirname(self.path), what.format(lost))
-                yield CheckpointError(
-                    "the file is missing; copy all of the checkpoint's files", where
-                )
-
-    def _check_team(self, parts: Sequence[_Part]) -> None:
-        """Refuse a tensor that may have had a slice in a lost file, as it would look smaller."""
-        if self.damage:
-            raise CheckpointError(f"its shape cannot be inferred, because of {self.damage[0]}")
-        if not (team := self._team(parts)) or parts[0].file not in self._ranks:
-            return
-        # A tensor on some of another's ranks lies on a part of their mesh, whose size divides the
-        # mesh's. With any other number of ranks, those that wrote no file for its group had slices.
-        meshes = (other for other in self._teams if team < other and len(other) % len(team))
-        _, number, count = self._ranks[parts[0].file].groups()
-        written = {match[1] for match in self._ranks.values() if match[2] == number}
-        for lost in (rank for mesh in meshes for rank in sorted(mesh - written)):
-            name = ranked_name(int(lost), int(number), int(count))
-            raise CheckpointError(f"its shape cannot be inferred, because {name} is missing")
 
 
 def open_catalog(store: Store, location: Location) -> Catalog:

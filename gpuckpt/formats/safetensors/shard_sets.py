@@ -22,6 +22,7 @@ from ..names import (
     TORCH_INDEX,
     Location,
     check_inside,
+    index_paths,
     ranked_name,
 )
 from .bounded_json import JsonReader
@@ -203,12 +204,9 @@ class Indexes:
 
 
 def _expected_indexes(path: str, suffix: str) -> list[str]:
-    """Return the names that a file's index has by custom."""
     match = _NUMBERED.fullmatch(path)
     stem = (match["before"][:-1] if match else path).removesuffix(suffix)
-    # The index of a variant such as model.fp16-00001-of-00002 is model.safetensors.index.fp16.json.
-    base, variant = os.path.splitext(stem)
-    return [f"{stem}{suffix}.index.json", f"{base}{suffix}.index{variant}.json"]
+    return index_paths(stem, suffix)
 
 
 def ranked_set(store: Store, path: str) -> Location | None:

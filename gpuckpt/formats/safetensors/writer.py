@@ -60,10 +60,7 @@ class SafetensorsWriter(FormatWriter):
         return None if _is_unicode(key + value) else "safetensors holds only valid Unicode"
 
     def existing(self) -> list[str]:
-        first = [self.path, self._stem + names.SAFETENSORS_INDEX]
-        base, variant = os.path.splitext(self._stem)
-        if variant:  # transformers lists model.fp16-* in model.safetensors.index.fp16.json
-            first.append(f"{base}{self.suffix}.index{variant}.json")
+        first = [self.path, *names.index_paths(self._stem, self.suffix)]
         return [*filter(os.path.lexists, first), *shards_of(self._stem, names.NUMBERED)]
 
     @classmethod
