@@ -87,7 +87,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return self[name] if name in self else default  # noqa: SIM401 (a miss looks for near names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._catalog.names
+        return isinstance(name, str) and name in self._catalog.narrowed([name]).names
 
     def __iter__(self) -> Iterator[str]:
         self._catalog.check_complete()
@@ -131,6 +131,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         `out` may have any strides. It sets the device and the dtype.
         """
         catalog = catalog_of(self)
+        if dtype is None:  # what a cast spares depends on the other tensors
+            catalog = catalog.narrowed([name])
         row = catalog.row(name)
         as_stored = region is None and out is None and dtype is None and not progress
         if as_stored and devices.choose(device) is HOST:
@@ -148,7 +150,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
             targets = Targets([Layout.dense(devices.choose(device), shape, result_type)], only)
         else:
             layouts, _, addresses = describe({"out": out})
-            self._check_out(name, shape, layouts[0], device, None if cast is None else result_type)
+            wanted_type = None if cast is None else result_type
+            _check_out(catalog, name, shape, layouts[0], device, wanted_type)
             targets = Targets(layouts, only, addresses)
         # An axis that the region indexes with an integer has one index, so any stride will do.
         steps = dict(zip(regions.kept_axes(region, kind.shape), targets.layouts[0].strides))
@@ -193,19 +196,25 @@ class Checkpoint(Mapping[str, TensorInfo]):
         infos, problems = attempt_each(LOCAL, self.__getitem__, self._catalog.listing)
         return infos, [*self._catalog.damage, *problems]
 
-    def _check_out(
-        self, name: str, shape: geometry.Shape, out: Layout, device: str, dtype: NumpyDType | None
-    ) -> None:
-        if device != "auto" and devices.choose(device) is not out.device:
-            raise ValueError(f"device is {device!r}, but out is on {out.device.name}")
-        if dtype is not None and dtype != out.dtype:
-            raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
-        try:
-            if out.shape != shape:
-                raise MismatchError(misfit(shape, out.shape))
-            check_dtype(self._catalog.kind(name).dtype, out.dtype)
-        except MismatchError as error:
-            raise error.at(self.path, name) from None
+
+def _check_out(
+    catalog: Catalog,
+    name: str,
+    shape: geometry.Shape,
+    out: Layout,
+    device: str,
+    dtype: NumpyDType | None,
+) -> None:
+    if device != "auto" and devices.choose(device) is not out.device:
+        raise ValueError(f"device is {device!r}, but out is on {out.device.name}")
+    if dtype is not None and dtype != out.dtype:
+        raise ValueError(f"the result is {dtype}, but out is {out.dtype}")
+    try:
+        if out.shape != shape:
+            raise MismatchError(misfit(shape, out.shape))
+        check_dtype(catalog.kind(name).dtype, out.dtype)
+    except MismatchError as error:
+        raise error.at(catalog.path, name) from None
 
 
 Files: TypeAlias = Sequence[Path | Checkpoint]

@@ -73,6 +73,8 @@ def load(
     allow_overflow: bool,
 ) -> dict[str, Any]:
     wanted = chosen(catalog, names)
+    if cast is None:  # what a cast spares depends on the other tensors
+        catalog = catalog.narrowed(wanted)
     ordered, selection, requests, targets = prepare(catalog, wanted, home, cast)
     engine.execute(selection, requests, targets, verify, progress, allow_overflow)
     results: dict[str, Any] = dict.fromkeys(wanted)

@@ -11,7 +11,7 @@ from ..storage import hub_cache
 from ..storage.files import File
 from ..storage.store import LOCAL, Store
 from .extent import UNCHECKED
-from .records import Kind, Piece, StandIn, Variable
+from .records import UNDESCRIBED, Kind, Piece, StandIn, Variable
 from .tables import Pieces, Tensors
 
 _T = TypeVar("_T")
@@ -51,8 +51,15 @@ class Catalog(ABC):
         pairs = list(zip(rows.tolist(), indices.tolist()))
         return Pieces.of(self.store.map(partial(_attempt, lambda pair: self.piece(*pair)), pairs))
 
+    def narrowed(self, names: Collection[str]) -> "Catalog":
+        """Return a catalog to read these tensors from, which may know nothing of the others.
+
+        It shares this one's files. A format can so spare a few reads the cost of its listing.
+        """
+        return self
+
     def variable(self, name: str) -> Variable:
-        return Variable()
+        return UNDESCRIBED
 
     def is_inferred(self, name: str) -> bool:
         """Say whether a tensor's shape is only the bounds of the slices that were found."""

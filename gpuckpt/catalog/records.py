@@ -88,6 +88,9 @@ class Variable(NamedTuple):
     of_optimizer: bool = False  # a slot, a counter or a setting
 
 
+UNDESCRIBED = Variable()
+
+
 def check_shape(sizes: object) -> Shape:
     """Return a shape from a file, if an array can have it."""
     if not isinstance(sizes, list | tuple):
@@ -113,7 +116,7 @@ def decode_names(stored: Iterable[bytes]) -> Iterator[str]:
 
 
 def encode_name(name: str) -> bytes:
-    return name.encode("utf-8", "surrogateescape")
+    return str.encode(name, "utf-8", "surrogateescape")
 
 
 class StandIn(str):

@@ -7,10 +7,9 @@ from .base import Catalog
 
 # TF1 names a slot after its variable and its optimizer: `dense/kernel/Adam_1`.
 _SLOT = re.compile(
-    r"(.+)/(?:(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamOptimizer|Momentum|RMSProp|Adagrad|Adadelta"
+    r"(?:Adam|AdamW|Adamax|Nadam|LazyAdam|AdamOptimizer|Momentum|RMSProp|Adagrad|Adadelta"
     r"|AdagradDA|ProximalAdagrad|Ftrl|LAMB|Adafactor|LARS|LARSOptimizer)(?:_[0-9]+)?"
-    r"|adam_[mv]|lamb_[mv]|(?:Adafactor|adafactor)(?:_v[rc]?|_m))",
-    re.DOTALL,
+    r"|adam_[mv]|lamb_[mv]|(?:Adafactor|adafactor)(?:_v[rc]?|_m)"
 )
 # Keras's optimizers in TF1 checkpoints: `training/Adam/dense/kernel/m`.
 _KERAS_SLOT = re.compile(
@@ -55,11 +54,14 @@ def is_slot(name: str, names: Container[str]) -> bool:
     """Say whether a tensor is an optimizer's state for one variable."""
     if "/.OPTIMIZER_SLOT/" in name:
         return True
-    match = _SLOT.fullmatch(name) or _KERAS_SLOT.fullmatch(name)
-    if not match or not match[1]:
+    variable, _, last = name.rpartition("/")
+    if not _SLOT.fullmatch(last):
+        match = _KERAS_SLOT.fullmatch(name)
+        variable = match[1] if match else ""
+    if not variable:
         return False
     # An optimizer that is made inside a variable scope puts that scope in front once more.
-    parts = match[1].split("/", 8)
+    parts = variable.split("/", 8)
     return any("/".join(parts[skip:]) in names for skip in range(len(parts)))
 
 

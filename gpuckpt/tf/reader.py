@@ -14,6 +14,7 @@ from ..formats.names import STATE_FILE, usual_names
 from ..formats.one_save import AmbiguousError
 from ..storage.connect import store_of
 from .dtypes import DType, enum_name, public_type
+from .read_ahead import ReadAhead
 from .shapes import TensorShape
 
 
@@ -21,14 +22,18 @@ class CheckpointReader:
     """What `load_checkpoint` returns."""
 
     def __init__(self, opened: Checkpoint) -> None:
-        self._checkpoint = opened
+        self._checkpoint, self._ahead = opened, ReadAhead(opened)
 
     def has_tensor(self, name: str | bytes) -> bool:
         return _text(name) in self._checkpoint
 
     def get_tensor(self, name: str | bytes, device: str = "cpu") -> Array:
         """Return a tensor. On the CPU, one of rank 0 is a numpy scalar or `bytes`."""
-        array = self._checkpoint.read(name if type(name) is str else _text(name), device=device)
+        name = name if type(name) is str else _text(name)
+        if device == "cpu":
+            array = self._ahead.read(name)
+        else:
+            array = self._checkpoint.read(name, device=device)
         return array if array.shape else array[()]
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:

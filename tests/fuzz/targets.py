@@ -76,8 +76,8 @@ def _table(mode, blocks):
     keyed = []
     for number, block in enumerate(blocks):
         key = b"\xff" * (number + 1)
-        with contextlib.suppress(CheckpointError, ValueError):
-            *_, (key, _, _) = table._entries(block)
+        with contextlib.suppress(CheckpointError, IndexError):
+            key = table._entries(block).keys[-1]
         keyed.append((key, block))
     return handmade.raw_table(
         keyed, min(mode, 1), cramjam.snappy.compress_raw if mode == 1 else bytes
@@ -100,7 +100,7 @@ def _repaired(stored):
 
 
 def _table_seeds(path):
-    block = handmade.block(table.Table(File(str(path))).read_all().items())
+    block = handmade.block(zip(*table.Table(File(str(path))).read_all().items()))
     yield [b"\0", block]
     yield [b"\1", block]
     yield [b"\2", bytes(cramjam.snappy.compress_raw(block))]

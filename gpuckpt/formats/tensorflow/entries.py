@@ -1,16 +1,17 @@
-"""Decodes all the BundleEntryProtos of a V2 index, once, into columns.
+"""Decodes the BundleEntryProtos of a V2 index into columns.
 
 Nearly all have the same six fields, which are read side by side. Protobuf then sees only each
 distinct dtype and shape, and each distinct entry of another form, such as a list of slices.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...catalog import FAULTY, Kind
 from ...core import dtypes, geometry
-from ...core.columns import column, numbered
+from ...core.columns import Column, column, numbered
 from ...core.crc import unmask
 from ...core.errors import CheckpointError
 from ...pb.checkpoint_pb2 import BundleEntryProto
@@ -18,6 +19,7 @@ from . import slices, wire
 
 # dtype, shape, shard, offset, size and checksum
 FIELDS = list(enumerate([wire.VARINT, wire.SIZED, *[wire.VARINT] * 3, wire.FIXED32], 1))
+_FEW = 100  # for fewer entries, numpy's fixed costs exceed protobuf's work
 
 
 class Entries:
@@ -30,21 +32,27 @@ class Entries:
         self.listed: dict[int, list[tuple[bytes, int]]] = {}
         self._whole: dict[tuple[geometry.Shape, dtypes.DType], int] = {}
 
+        self.table = self._parse_each(values) if len(values) < _FEW else self._side_by_side(values)
+        self.table[:, 4] = unmask(self.table[:, 4])
+        self.kind = self.table[:, 0].copy()
+        self.is_sliced = np.array(
+            [number in self.listed for number in range(len(self.kinds))], bool
+        )
+
+    def _side_by_side(self, values: Sequence[bytes]) -> Column:
         read = wire.columns(values, FIELDS)
         _, shape, *numbers = read.fields
         stops = np.where(read.is_regular, shape.stops, read.stops)
         heads, head = numbered(
             map(read.data.__getitem__, map(slice, read.starts.tolist(), stops.tolist()))
         )
-        parsed = column(cell for message in heads for cell in self._parse(message))
-        self.table = parsed.reshape(-1, 5)[head]
+        table: Column = self._parse_each(heads)[head]
         for index, field in enumerate(numbers, 1):
-            np.copyto(self.table[:, index], field.values, where=read.is_regular)
-        self.table[:, 4] = unmask(self.table[:, 4])
-        self.kind = self.table[:, 0].copy()
-        self.is_sliced = np.array(
-            [number in self.listed for number in range(len(self.kinds))], bool
-        )
+            np.copyto(table[:, index], field.values, where=read.is_regular)
+        return table
+
+    def _parse_each(self, messages: Sequence[bytes]) -> Column:
+        return column(itertools.chain.from_iterable(map(self._parse, messages))).reshape(-1, 5)
 
     def _parse(self, message: bytes) -> tuple[int, int, int, int, int]:
         try:

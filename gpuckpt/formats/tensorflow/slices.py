@@ -25,7 +25,7 @@ Slice: TypeAlias = tuple[tuple[int, int], ...]
 
 FULL = (0, -1)
 VERSION = VersionDef(producer=1)
-SLICE_KEY = re.compile(rb"\x00(?:[^\x00\xff]|\x00\xff|\xff\x00)*+\x00\x01")
+SLICE_KEY = re.compile(rb"\x00(?:[^\x00\xff]++|\x00\xff|\xff\x00)*+\x00\x01")
 
 
 def check_version(version: VersionDef) -> None:
@@ -76,6 +76,7 @@ def box_of(stored: Slice, shape: Shape) -> Box:
     return tuple((0, size) if e == FULL else (e[0], e[0] + e[1]) for e, size in zip(stored, shape))
 
 
+@lru_cache(maxsize=4096)
 def slice_of(box: Box, shape: Shape) -> Slice:
     return tuple(FULL if (a, b) == (0, size) else (a, b - a) for (a, b), size in zip(box, shape))
 
@@ -84,10 +85,10 @@ def slice_key(name: bytes, stored: Slice) -> bytes:
     return key_head(name) + key_tail(stored)
 
 
-@lru_cache(maxsize=16)
 def key_head(name: bytes) -> bytes:
-    escaped = b"\xff\x00".join(run.replace(b"\x00", b"\x00\xff") for run in name.split(b"\xff"))
-    return b"\x00" + escaped + b"\x00\x01"
+    if 0x00 in name or 0xFF in name:
+        name = b"\xff\x00".join(run.replace(b"\x00", b"\x00\xff") for run in name.split(b"\xff"))
+    return b"\x00" + name + b"\x00\x01"
 
 
 @lru_cache(maxsize=4096)

@@ -7,13 +7,15 @@
     footer  metaindex handle | index handle | zeros up to 40 bytes | magic
     handle  varint offset | varint stored size, without the trailer
 
-A key is the first `shared` bytes of the key before it, then its suffix. The index block has an
-entry for each data block: a key that is at least the block's last, and the block's handle.
+A key is the first `shared` bytes of the key before it, then its suffix. At a restart it shares
+nothing, so each run of entries from one restart to the next can be read alone. The index block has
+an entry for each data block: a key that is at least the block's last, and the block's handle.
 """
 
 import bisect
 import contextlib
-import os
+import itertools
+import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
@@ -29,6 +31,7 @@ _FOOTER = 48
 _TRAILER = struct.Struct("<BI")
 _BLOCK = 1 << 18
 _RESTART_INTERVAL = 16
+_EDGE_BYTES = 40  # of an int in a list
 _SNAPPY_RATIO = 22  # its densest element makes 64 bytes from 3
 _KEY_RATIO = 64  # restarts keep real keys under 16 times the bytes that store them
 
@@ -55,32 +58,111 @@ def _contents(extent: Extent) -> bytes:
     return data if extent.codec.inflate else data[:-1]
 
 
-def _entries(block: Bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Yield (key, value start, value stop) for a block, without touching the values."""
+def _unverified(extent: Extent) -> Bytes:
+    """Return a raw block. Only one of many small entries is read at once."""
+    size = extent.size - 1
+    view = FileView(extent.file, extent.offset, size)
+    return view[0:size] if size <= 2 * _BLOCK and len(_run_edges(view)) > 2 else view
+
+
+class _Entries(NamedTuple):
+    """Keys, and the range of each one's value in the block."""
+
+    keys: list[bytes]
+    starts: list[int]
+    stops: list[int]
+
+    def values(self, block: bytes) -> Iterator[bytes]:
+        return map(block.__getitem__, map(slice, self.starts, self.stops))
+
+
+def _run_edges(block: Bytes) -> list[int]:
+    """Return where each run of a block starts, and then where the last one ends."""
     size = len(block)
-    end = size - 4 - 4 * int.from_bytes(block[max(size - 4, 0) : size], "little")
-    if end < 0:
+    count = int.from_bytes(block[max(size - 4, 0) : size], "little")
+    if (end := size - 4 - 4 * count) < 0:
         raise CheckpointError("damaged table: a block is shorter than its restart array")
-    position, key, budget = 0, b"", min(_KEY_RATIO * size, MAX_METADATA)
-    while position < end:
-        head = block[position : position + 3]
-        if head.isascii():
-            (shared, unshared, length), start = head, position + 3
-        else:
-            head = block[position : position + 30]
-            shared, used = read_varint(head)
-            unshared, used = read_varint(head, used)
-            length, used = read_varint(head, used)
-            start = position + used
-        value = start + unshared
-        budget -= shared + unshared
-        if value + length > end or shared > len(key) or budget < 0:
-            raise CheckpointError("damaged table: an entry does not fit its block")
-        previous, key = key, key[:shared] + block[start:value]
-        if key <= previous and position:
-            raise CheckpointError("damaged table: its keys are out of order")
-        position = value + length
-        yield key, value, position
+    _check_metadata_size(_EDGE_BYTES * count)
+    return [0, *memoryview(block[end + 4 : size - 4]).cast("I"), end]
+
+
+def _entries(block: Bytes, edges: list[int] | None = None) -> _Entries:
+    """Walk a block, or the runs between some of its edges, without touching the values."""
+    keys, starts, stops = found = _Entries([], [], [])
+    size = len(block)
+    budget = min(_KEY_RATIO * size, MAX_METADATA)
+    for position, end in itertools.pairwise(edges or _run_edges(block)):
+        if not position <= end <= size - 4:
+            raise CheckpointError("damaged table: a block's restart array is not valid")
+        key = b""
+        while position < end:
+            start = position + 3
+            shared, unshared, length = block[position:start]
+            if shared | unshared | length > 0x7F:
+                head = block[position : position + 30]
+                shared, used = read_varint(head)
+                unshared, used = read_varint(head, used)
+                length, used = read_varint(head, used)
+                start = position + used
+            value = start + unshared
+            position = value + length
+            budget -= shared + unshared
+            if position > end or shared > len(key) or budget < 0:
+                raise CheckpointError("damaged table: an entry does not fit its block")
+            key = key[:shared] + block[start:value]
+            keys.append(key)
+            starts.append(value)
+            stops.append(position)
+    _check_order(keys)
+    return found
+
+
+def _check_order(keys: list[bytes]) -> None:
+    if not all(map(operator.lt, keys, keys[1:])):
+        raise CheckpointError("damaged table: its keys are out of order")
+
+
+class Blocks:
+    """All of a table's data blocks, verified and in memory. They are parsed only as far as asked.
+
+    A walk of the whole checks every restart. So wherever it succeeds, it also has what `get` finds.
+    """
+
+    def __init__(self, last_keys: list[bytes], blocks: list[bytes]) -> None:
+        self._last_keys, self.blocks = last_keys, blocks
+        self.size = sum(map(len, blocks))
+        for before, after in itertools.pairwise(blocks):
+            last = _entries(before, _run_edges(before)[-2:]).keys[-1:]
+            _check_order(last + _entries(after, _run_edges(after)[:2]).keys[:1])
+
+    def get(self, key: bytes) -> bytes | None:
+        """Seek a key. This trusts the table's order, so only `items` can show a key's absence."""
+        number = bisect.bisect_left(self._last_keys, key)
+        if number == len(self.blocks):
+            return None
+        block = self.blocks[number]
+        edges = _run_edges(block)
+
+        def run(index: int) -> _Entries:
+            return _entries(block, edges[index : index + 2])
+
+        # The first run needs no look, as a key that is before all others can only be there.
+        later = range(1, len(edges) - 1) if key else ()
+        found = run(bisect.bisect(later, [key], key=lambda index: run(index).keys[:1]))
+        return dict(zip(found.keys, found.values(block))).get(key)
+
+    def items(self) -> tuple[list[bytes], list[bytes]]:
+        """Return all keys, and their values."""
+        keys: list[bytes] = []
+        values: list[bytes] = []
+        size = self.size
+        for block in self.blocks:
+            found = _entries(block)
+            _check_order(keys[-1:] + found.keys[:1])
+            _check_metadata_size(size := size + sum(map(len, found.keys)))
+            keys += found.keys
+            values += found.values(block)
+        return keys, values
 
 
 class Found(NamedTuple):
@@ -103,31 +185,21 @@ class Table:
         footer = file.read(file.size - _FOOTER, _FOOTER - len(MAGIC))
         after_metaindex = read_varint(footer, read_varint(footer)[1])[1]
         index = self._metadata(self._extent(*self._handle(footer[after_metaindex:])))
-        self._last_keys: list[bytes] = []
-        self._handles: list[tuple[int, int]] = []
-        end = 0
-        for key, start, stop in _entries(index):
-            offset, size = self._handle(index[start:stop])
-            if offset < end:
+        entries = _entries(index)
+        self._last_keys = entries.keys
+        self._handles = list(map(self._handle, entries.values(index)))
+        for (offset, size), (following, _) in itertools.pairwise(self._handles):
+            if following < offset + size + _TRAILER.size:
                 raise CheckpointError("damaged table: its blocks overlap")
-            end = offset + size + _TRAILER.size
-            self._last_keys.append(key)
-            self._handles.append((offset, size))
         self._walked: dict[int, tuple[Extent, dict[bytes, tuple[int, int]]]] = {}
         self._latest: tuple[int, Bytes] = (-1, b"")
 
-    def read_all(self) -> dict[bytes, bytes]:
-        """Return every key and value, verified."""
-        items: dict[bytes, bytes] = {}
-        size = 0
+    def read_all(self) -> Blocks:
+        blocks, size = [], 0
         for handle in self._handles:
-            block = self._metadata(self._extent(*handle))
-            found = {key: block[start:stop] for key, start, stop in _entries(block)}
-            if items and found and next(iter(found)) <= next(reversed(items)):
-                raise CheckpointError("damaged table: its keys are out of order")
-            _check_metadata_size(size := size + len(block) + sum(map(len, found)))
-            items |= found
-        return items
+            blocks.append(self._metadata(self._extent(*handle)))
+            _check_metadata_size(size := size + len(blocks[-1]))
+        return Blocks(self._last_keys, blocks)
 
     def get(self, key: bytes) -> bytes | None:
         """Return a key's value, verified."""
@@ -143,11 +215,11 @@ class Table:
         extent = walked[0] if walked else self._extent(*self._handles[number])
         latest, block = self._latest
         if latest != number:
-            raw = FileView(self.file, extent.offset, extent.size - 1)
-            block = _contents(extent) if extent.codec.inflate else raw
+            block = _contents(extent) if extent.codec.inflate else _unverified(extent)
             self._latest = number, block
         if not walked:
-            ranges = {key: (start, stop) for key, start, stop in _entries(block)}
+            keys, starts, stops = _entries(block)
+            ranges = dict(zip(keys, zip(starts, stops)))
             walked = self._walked.setdefault(number, (extent, ranges))
         extent, ranges = walked
         return Found(extent, block, *ranges[key]) if key in ranges else None
@@ -192,6 +264,13 @@ def _check_metadata_size(size: int) -> None:
         raise CheckpointError(f"its metadata exceeds the limit of {MAX_METADATA:,} bytes")
 
 
+def _shared(first: bytes, second: bytes) -> int:
+    """Count the bytes that two keys start with alike."""
+    size = min(len(first), len(second))
+    differences = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return size - (differences.bit_length() + 7) // 8
+
+
 class _BlockWriter:
     """Writes one block straight to the file, so that a value need not fit in memory."""
 
@@ -205,7 +284,7 @@ class _BlockWriter:
     def add(self, key: bytes, size: int, value: Iterable[Any]) -> None:
         shared = 0
         if self._count % self._interval:
-            shared = len(os.path.commonprefix([self.key, key]))  # noqa: RUF071 (keys, not paths)
+            shared = _shared(self.key, key)
         elif self._count:
             self._restarts.append(self.size)
         self._write(varint(shared) + varint(len(key) - shared) + varint(size) + key[shared:])

@@ -1,10 +1,11 @@
-"""The values of a serialised TensorProto, found and decoded without copying it through protobuf.
+"""The values of a serialised TensorProto, found and decoded without holding all of it in memory.
 
 They lie either in `tensor_content`, as raw items, or in the repeated field of their dtype. That
 field is usually one packed run: raw for floats and complex numbers, varints for the integers,
 bool, float16 and bfloat16. It may also be several runs, or a record for each value.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from functools import cache, partial
@@ -18,12 +19,15 @@ from ...catalog.stream import STEP, Stream, as_items, raw_items
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...core.geometry import Box, volume
+from ...pb.tensor_pb2 import TensorProto
 from ...storage.files import Bytes
 from . import wire
 from .strings import joined_strings
 
 CONTENT = 4
 _WINDOW = 1 << 16
+_GUESSES = 8
+_STRING_TAG = TensorProto.STRING_VAL_FIELD_NUMBER << 3 | wire.SIZED
 # The wire type of one unpacked value, by field. The fields that are not named hold varints.
 _KINDS = {5: wire.FIXED32, 9: wire.FIXED32, 6: wire.FIXED64, 12: wire.FIXED64, 18: wire.SIZED}
 
@@ -127,19 +131,31 @@ def _record(stream: Stream, dtype: DType) -> Iterator[bytes]:
 
 
 def _strings(stream: Stream, dtype: DType) -> list[bytes]:
-    """Take the strings that lie wholly within the next window, or else one record."""
-    data, tag, at, found = stream.peek(_WINDOW), dtype.field << 3 | wire.SIZED, 0, []
-    last, end = len(data) - wire.MAX_VARINT, len(data)
-    while at < last and data[at] == tag:
-        size, start = data[at + 1], at + 2
-        if size >= 0x80:
-            size, start = wire.read_varint(data, at + 1)
-        if (stop := start + size) > end:
+    """Take about a window of records, and return their values."""
+    window, found = stream.peek(_WINDOW), list[bytes]()
+    if dtype.name == "string" and (parsed := _whole_records(window)):
+        message, size = parsed
+        if not message.tensor_content:
+            stream.take(size)
+            return message.string_val[:]
+    stop = stream.position + len(window)
+    while stream.position < stop:
+        found += _record(stream, dtype)
+    return found
+
+
+def _whole_records(window: bytes) -> tuple[TensorProto, int] | None:
+    """Parse a window up to its last string, which may be cut short. Returns the size parsed too.
+
+    Any byte may look like a string's tag, but protobuf accepts only a cut between two records.
+    """
+    size = len(window)
+    for _ in range(_GUESSES):
+        with contextlib.suppress(CheckpointError):
+            return wire.parse(TensorProto, window[:size]), size
+        if (size := window.rfind(_STRING_TAG, 0, size)) <= 0:
             break
-        found.append(data[start:stop])
-        at = stop
-    stream.take(at)
-    return found or list(_record(stream, dtype))
+    return None
 
 
 def _records(stream: Stream, dtype: DType, count: int) -> Iterator[HostArray]:

@@ -8,7 +8,8 @@ The only checksum is that of a table block, which small tensors share.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from functools import cache
+from typing import Protocol, TypeAlias
 
 from ...catalog import (
     Catalog,
@@ -43,6 +44,9 @@ class Shard(Protocol):
     def find(self, key: bytes) -> Found | None: ...
 
 
+_Listing: TypeAlias = tuple[Shard, bytes]  # with a SavedSliceMeta that has no name
+
+
 def _read_meta(value: bytes | None) -> pb.SavedTensorSliceMeta:
     """Parse the value of a shard's empty key."""
     record = wire.parse(pb.SavedTensorSlices, value or b"")
@@ -68,6 +72,22 @@ def _promised(meta: bytes) -> int:
     return size
 
 
+def _describe(listings: tuple[_Listing, ...]) -> tuple[Kind, list[tuple[Shard, slices.Slice]]]:
+    """Return a tensor's kind, and the shard and the spelling of each of its boxes."""
+    metas = [(table, wire.parse(pb.SavedSliceMeta, stored)) for table, stored in listings]
+    kinds = [(slices.parse_shape(meta.shape), dtypes.from_enum(meta.type)) for _, meta in metas]
+    shape, dtype = kinds[0]
+    for (table, _), (other_shape, other_dtype) in zip(listings, kinds):
+        if (other_shape, other_dtype) != (shape, dtype):
+            raise CheckpointError(
+                f"it is {other_dtype.name} {list(other_shape)} here, but {dtype.name} "
+                f"{list(shape)} in {listings[0][0].file.path}; are two saves mixed?",
+                table.file.path,
+            )
+    stored = [(table, slices.parse_slice(each)) for table, meta in metas for each in meta.slice]
+    return Kind(shape, dtype, tuple(slices.box_of(each, shape) for _, each in stored)), stored
+
+
 class V1Catalog(SlicewiseCatalog):
     format = "tf-v1"
 
@@ -79,29 +99,21 @@ class V1Catalog(SlicewiseCatalog):
             return table, _read_meta(table.get(b""))
 
         self.path, self.files = path, files
-        self._listings: dict[str, list[tuple[Shard, pb.SavedSliceMeta]]] = {}
+        self._listings: dict[str, list[_Listing]] = {}
         self._slices: dict[str, list[tuple[Shard, slices.Slice]]] = {}
+        self._describe = cache(_describe)
         shards, self.damage = gather_shards(store, path, files, read)
         for table, meta in shards:
             for tensor in meta.tensor:
                 if tensor.slice:
-                    self._listings.setdefault(decode_name(tensor.name), []).append((table, tensor))
+                    listings = self._listings.setdefault(decode_name(tensor.name), [])
+                    tensor.name = b""  # so that tensors of one kind have equal listings
+                    listings.append((table, tensor.SerializeToString()))
         self.names = dict(zip(sorted(self._listings), itertools.count()))
 
     def kind_of(self, name: str) -> Kind:
-        listings = self._listings[name]
-        kinds = [(slices.parse_shape(t.shape), dtypes.from_enum(t.type)) for _, t in listings]
-        shape, dtype = kinds[0]
-        for (table, _), (other_shape, other_dtype) in zip(listings, kinds):
-            if (other_shape, other_dtype) != (shape, dtype):
-                raise CheckpointError(
-                    f"it is {other_dtype.name} {list(other_shape)} here, but {dtype.name} "
-                    f"{list(shape)} in {listings[0][0].file.path}; are two saves mixed?",
-                    table.file.path,
-                )
-        stored = [(table, slices.parse_slice(s)) for table, t in listings for s in t.slice]
-        self._slices[name] = stored
-        return Kind(shape, dtype, tuple(slices.box_of(s, shape) for _, s in stored))
+        kind, self._slices[name] = self._describe(tuple(self._listings[name]))
+        return kind
 
     def stored_slices(self, name: str) -> list[tuple[slices.Slice, str]]:
         """Return each of a sound tensor's boxes as it is spelled in its file, with that file."""

@@ -11,8 +11,9 @@ import bisect
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from ...catalog import (
     MAX_METADATA,
     PLAIN,
     RAW,
+    UNDESCRIBED,
     Catalog,
     Extent,
     Form,
@@ -30,6 +32,7 @@ from ...catalog import (
     Tensors,
     Variable,
     decode_names,
+    encode_name,
     raw_items,
 )
 from ...core import geometry
@@ -37,6 +40,7 @@ from ...core.columns import Column, filled, numbered
 from ...core.dtypes import DType, HostArray
 from ...core.errors import CheckpointError
 from ...pb import checkpoint_pb2 as pb
+from ...storage.files import File
 from ...storage.signatures import LFS_POINTER
 from ...storage.store import Store
 from ..names import MAX_SHARDS, Location, data_paths
@@ -45,48 +49,48 @@ from .entries import Entries
 from .strings import joined_strings, variants
 from .table import Table
 
+_WORTH_A_SEEK = 8 << 10  # parsing this many bytes of an index takes as long as one seek
 
-class V2Catalog(Catalog):
-    format = "tf"
-    stamp_covers_data = True
 
-    def __init__(self, store: Store, prefix: str) -> None:
-        self.path = prefix + ".index"
-        (index,) = store.files([self.path])
-        try:
-            items = Table(index).read_all()
-        finally:
-            index.close()
-        header = wire.parse(pb.BundleHeaderProto, items.pop(b"", b""))
-        keys, values = list(items), list(items.values())
-        slices.check_version(header.version)
-        if not 0 < header.num_shards <= MAX_SHARDS and (keys or header.num_shards):
-            raise CheckpointError(f"it is not a V2 index: it counts {header.num_shards} shards")
-        if header.endianness not in (header.LITTLE, header.BIG):
-            raise CheckpointError(f"its byte order, {header.endianness}, is unknown")
-        self._swap = header.endianness == header.BIG
-        self.files = store.files(data_paths(prefix, header.num_shards))
-        index.check_unchanged()  # else the data files may be those of a later save
-        for file in self.files:
-            # A pointer can be longer than the few bytes that it stands for.
-            if 100 < file.size < 200 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
-                file.fault, file.size = file.error("").cause, 0
+class _Listed(NamedTuple):
+    """Some or all of an index. The entries of slices come behind those of the tensors."""
 
-        # Slice keys start with a zero byte. Their entries move behind those of the tensors.
-        low = bisect.bisect_left(keys, b"\1")
-        is_slice = list(map(slices.SLICE_KEY.match, keys[:low]))
-        named = [row for row, match in enumerate(is_slice) if not match]
-        self._keys = [keys[row] for row in named] + keys[low:]
-        self._values = [values[row] for row in named] + values[low:]
-        self.names = dict(zip(decode_names(self._keys), itertools.count()))
-        self._slices = dict(
-            zip(itertools.compress(keys, is_slice), itertools.count(len(self._keys)))
+    names: dict[str, int]
+    slices: dict[bytes, int]
+    values: list[bytes]
+
+    @classmethod
+    def of(cls, keys: list[bytes], values: list[bytes]) -> "_Listed":
+        # The header's key is empty, and those of slices start with a zero byte.
+        first, low = bisect.bisect(keys, b""), bisect.bisect_left(keys, b"\1")
+        named: list[int] = []
+        sliced: list[int] = []
+        for row in range(first, low):
+            (sliced if slices.SLICE_KEY.match(keys[row]) else named).append(row)
+        own_keys = [keys[row] for row in named] + keys[low:]
+        return cls(
+            dict(zip(decode_names(own_keys), itertools.count())),
+            dict(zip([keys[row] for row in sliced], itertools.count(len(own_keys)))),
+            [values[row] for row in named] + values[low:] + [values[row] for row in sliced],
         )
-        self._values += itertools.compress(values, is_slice)
+
+
+class _Bundle(Catalog):
+    """Finds the data of the tensors that `_listed` has."""
+
+    format = "tf"
+    _listed: _Listed
+
+    def __init__(self, path: str, files: Sequence[File], swap: bool) -> None:
+        self.path, self.files, self._swap = path, files, swap
+
+    @cached_property
+    def names(self) -> dict[str, int]:  # type: ignore[override]
+        return self._listed.names
 
     @cached_property
     def _entries(self) -> Entries:
-        return Entries(self._values)
+        return Entries(self._listed.values)
 
     def describe(self) -> Tensors:
         entries = self._entries
@@ -136,7 +140,7 @@ class V2Catalog(Catalog):
         entries = self._entries
         number = entries.kind.item(row)
         tail, expected = entries.listed[number][index]
-        own = self._slices.get(slices.key_head(self._keys[row]) + tail)
+        own = self._listed.slices.get(slices.key_head(encode_name(self.listing[row])) + tail)
         if own is not None and entries.kind.item(own) == expected:
             return own
         kind = entries.kinds[number]
@@ -151,12 +155,81 @@ class V2Catalog(Catalog):
             f"{list(found.shape)}"
         )
 
+
+class V2Catalog(_Bundle):
+    """Opening verifies every checksum of the index, but parses only its header."""
+
+    stamp_covers_data = True
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self.path = prefix + ".index"
+        (index,) = store.files([self.path])
+        try:
+            self._index = Table(index).read_all()
+        finally:
+            index.close()
+        self._seeks_left = 1 + self._index.size // _WORTH_A_SEEK
+        header = wire.parse(pb.BundleHeaderProto, self._index.get(b"") or b"")
+        slices.check_version(header.version)
+        if not 0 < header.num_shards <= MAX_SHARDS and (header.num_shards or self._listed.values):
+            raise CheckpointError(f"it is not a V2 index: it counts {header.num_shards} shards")
+        if header.endianness not in (header.LITTLE, header.BIG):
+            raise CheckpointError(f"its byte order, {header.endianness}, is unknown")
+        files = store.files(data_paths(prefix, header.num_shards))
+        index.check_unchanged()  # else the data files may be those of a later save
+        for file in files:
+            # A pointer can be longer than the few bytes that it stands for.
+            if 100 < file.size < 200 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
+                file.fault, file.size = file.error("").cause, 0
+        super().__init__(self.path, files, swap=header.endianness == header.BIG)
+
+    @cached_property
+    def _listed(self) -> _Listed:  # type: ignore[override]
+        try:
+            self._seeks_left = 0
+            return _Listed.of(*self._index.items())
+        except CheckpointError as error:
+            raise error.at(self.path) from None
+
+    def narrowed(self, names: Collection[str]) -> Catalog:
+        """Seek the tensors, until seeks have cost as much as parsing the whole index would."""
+        if len(names) > self._seeks_left:
+            return self
+        # The listing decides what is absent or damaged, and has the words for it.
+        with contextlib.suppress(CheckpointError, LookupError, TypeError, UnicodeError):
+            found = dict(sorted(item for name in names for item in self._entries_of(name)))
+            part = _Bundle(self.path, self.files, self._swap)
+            part.store, part._listed = self.store, _Listed.of(list(found), list(found.values()))
+            if all(name in part.names for name in names):
+                return part
+        return self
+
+    def _entries_of(self, name: str) -> Iterator[tuple[bytes, bytes]]:
+        """Yield the key and value of a tensor, and those of its slices."""
+        key = encode_name(name)
+        ((_, value),) = self._seek([key])
+        yield key, value
+        listed = wire.parse(pb.BundleEntryProto, value).slices
+        yield from self._seek([slices.slice_key(key, slices.parse_slice(each)) for each in listed])
+
+    def _seek(self, keys: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        self._seeks_left -= len(keys)
+        for key in keys:
+            if self._seeks_left < 0 or (value := self._index.get(key)) is None:
+                raise LookupError
+            yield key, value
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it holds nothing but an object graph. A large index is not parsed to tell."""
+        return self._index.size < _WORTH_A_SEEK and self.names.keys() <= {object_graph.KEY}
+
     @property
     def stamp(self) -> bytes:
-        return hashlib.sha256(b"".join([*self._keys, *self._slices, *self._values])).digest()
+        return hashlib.sha256(b"".join(self._index.blocks)).digest()
 
     def variable(self, name: str) -> Variable:
-        return self._variables.get(name) or Variable()
+        return self._variables.get(name) or UNDESCRIBED
 
     @cached_property
     def _variables(self) -> dict[str, Variable]:
@@ -190,8 +263,8 @@ def open_catalog(store: Store, location: Location) -> Catalog:
     """A SavedModel without variables has no bundle, or one with only its object graph."""
     index = location.path + ".index"
     catalog = V2Catalog(store, location.path) if store.kind(index) else None
-    is_bare = catalog is None or catalog.names.keys() <= {object_graph.KEY}
-    model = graph.saved_model_of(store, index) if is_bare else None
-    if model and (constants := graph.open_without_variables(store, model)):
+    model = graph.saved_model_of(store, index)
+    is_bare = model and (catalog is None or catalog.is_bare)
+    if model and is_bare and (constants := graph.open_without_variables(store, model)):
         return constants
     return catalog or V2Catalog(store, location.path)  # which reports the missing index

@@ -5,6 +5,7 @@ lowest first, and has the top bit set on every byte but its last.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -39,6 +40,7 @@ def read_varint(data: bytes, position: int = 0) -> tuple[int, int]:
     raise CheckpointError("damaged data: a varint is overlong or cut short")
 
 
+@lru_cache(maxsize=4096)
 def varint(value: int) -> bytes:
     encoded = bytearray()
     while value > 0x7F:
@@ -63,6 +65,7 @@ def read_header(head: bytes) -> tuple[int, int, int, int]:
     return tag >> 3, kind, used, size
 
 
+@lru_cache(maxsize=4096)
 def sized_header(number: int, size: int) -> bytes:
     return varint(number << 3 | SIZED) + varint(size)
 
