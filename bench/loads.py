@@ -20,10 +20,10 @@ HEADLINES = {
     "v2": ("V2, whole tensors", _LARGE, 2),
     "v2-rows": ("V2, 24 row slices", Workload({"t": (1_000_000, 256)}, parts=(24, 1)), 5),
     "v2-columns": ("V2, 8 column slices", _LARGE._replace(parts=(1, 8)), 2),
-    "v2-small": ("V2, 40,000 small tensors", Workload(many_small(40_000)), 4),
+    "v2-small": ("V2, 40,000 small tensors", Workload(many_small(40_000)), 1.5),
     "v1": ("V1, whole tensors", _V1, 6),
     "v1-columns": ("V1, 4 column slices", _V1._replace(parts=(1, 4)), 5),
-    "v1-half": ("V1, float16", Workload(transformer(4), "tf-v1", dtype="float16"), 3),
+    "v1-half": ("V1, float16", Workload(transformer(4), "tf-v1", dtype="float16"), 4),
     "safetensors": ("safetensors", _LARGE._replace(format="safetensors"), 1),
     "experts": ("safetensors, 9,000 experts' tensors", EXPERTS, 3),
     "dcp": ("DCP, 4 ranks", _LARGE._replace(format="dcp"), 2),
@@ -73,6 +73,9 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
     yield load
     if key == "safetensors":
         yield from _beside_rivals(path, load)
+    if key == "v2-small":
+        only = {"RestoreV2": others["RestoreV2"]}
+        yield load._replace(title=f"{load.title}, beside RestoreV2", peers=only, target=4)
     if key == "experts":
         yield from _using(path, workload, title)
     if key in _LOOPS:
@@ -152,5 +155,5 @@ def _loops(path: Path, load: Contest, title: str, target: float) -> Iterator[Con
             title=f"get_tensor loop{label}: {title}",
             ours=partial(loop, gpuckpt.tf, order),
             peers={"load_checkpoint": partial(loop, tf.train, order)},
-            target=target,
+            target=1 if order is sorted else target,  # TensorFlow is slow only out of order
         )

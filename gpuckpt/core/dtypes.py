@@ -32,6 +32,9 @@ class DType:
     def numpy(self) -> NumpyDType:
         return numpy_dtype(self.held_as or self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)  # types compare by identity, so a copy must be the same one
+
 
 TABLE = (
     DType("float32", 1, 5),
@@ -70,6 +73,10 @@ TABLE = (
 )
 BY_NAME = {dtype.name: dtype for dtype in TABLE}
 _BY_ENUM = {dtype.enum: dtype for dtype in TABLE if dtype.enum}
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
 
 
 def numpy_dtype(like: npt.DTypeLike) -> NumpyDType:

@@ -168,7 +168,7 @@ def _from_latest(store: Store, folder: str) -> Location | None:
     return files.popitem()[1]
 
 
-def _read_state(store: Store, path: str) -> str:
+def read_state(store: Store, path: str) -> CheckpointState:
     from google.protobuf import text_format
 
     foreign.check_file(store, path)  # Orbax and Flax have a file of this name too
@@ -177,24 +177,21 @@ def _read_state(store: Store, path: str) -> str:
         raise file.error("it is too large for a checkpoint state file")
     try:
         text = file.read(0, file.size).decode("utf-8-sig")
-        state = text_format.Parse(text, CheckpointState())
+        return text_format.Merge(text, CheckpointState())
     except (text_format.ParseError, ValueError) as error:
         raise file.error(
             f"it is not a valid state file ({str(error)[:200]}); open a checkpoint by its prefix"
         ) from None
-    if not state.model_checkpoint_path or b"\0" in state.model_checkpoint_path:
-        raise file.error("the state file names no checkpoint; open one by its prefix")
-    return os.fsdecode(state.model_checkpoint_path)
 
 
-def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Location:
-    """Follow a state file, to the files in its own folder wherever that folder has any.
+def meanings(
+    store: Store, folder: str, named: str, state: str
+) -> tuple[Location | None, Location | None]:
+    """Return what a path in a state file leads to: in the file's own folder, and as written.
 
     In a copy, the path may still lead to the original. That cannot be told from a path that is
     meant to lead elsewhere, so the two must be equal.
     """
-    state = os.path.join(folder, state_name)
-    named = _read_state(store, state)
     own, written = _in_own_folder(store, folder, named), _as_written(store, folder, named)
     if own and written and own != written and differ(store, own, written):
         raise AmbiguousError(
@@ -202,6 +199,16 @@ def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Locat
             "differ; open the one that you mean by that path",
             state,
         )
+    return own, written
+
+
+def from_state(store: Store, folder: str, state_name: str = STATE_FILE) -> Location:
+    """Follow a state file, to the files in its own folder wherever that folder has any."""
+    state = os.path.join(folder, state_name)
+    named = os.fsdecode(read_state(store, state).model_checkpoint_path)
+    if not named or "\0" in named:
+        raise store.file(state).error("the state file names no checkpoint; open one by its prefix")
+    own, written = meanings(store, folder, named, state)
     if own:
         return own
     others = checkpoints_in(store, folder)

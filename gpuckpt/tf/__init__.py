@@ -6,13 +6,14 @@ from .attr_slice import AttrSlice
 from .dtypes import DType
 from .reader import (
     CheckpointReader,
-    latest_checkpoint,
+    NewCheckpointReader,
     list_variables,
     load_checkpoint,
     load_variable,
 )
 from .shapes import TensorShape, TensorShapeUtils
 from .slice_reader import TensorSliceReader
+from .state import CheckpointState, checkpoint_exists, get_checkpoint_state, latest_checkpoint
 from .tensor_proto import make_ndarray, make_tensor_proto
 from .tensor_slice import TensorSlice
 
@@ -20,7 +21,9 @@ __all__ = [
     "AttrSlice",
     "AttrValue",
     "CheckpointReader",
+    "CheckpointState",
     "DType",
+    "NewCheckpointReader",
     "NodeDef",
     "TensorProto",
     "TensorShape",
@@ -29,6 +32,8 @@ __all__ = [
     "TensorSlice",
     "TensorSliceProto",
     "TensorSliceReader",
+    "checkpoint_exists",
+    "get_checkpoint_state",
     "latest_checkpoint",
     "list_variables",
     "load_checkpoint",

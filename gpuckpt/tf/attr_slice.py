@@ -33,6 +33,10 @@ class AttrSlice(Mapping[str, AttrValue]):
         elif source is not None:
             self._node, self._attrs = source, source.attr
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # protobuf can pickle and copy a message, but not a map.
+        return type(self), (dict(self._attrs) if self._node is None else self._node,)
+
     def size(self) -> int:
         return len(self._attrs)
 

@@ -1,18 +1,11 @@
 """Drop-in replacements for the checkpoint readers of `tf.train`."""
 
-import os
-import warnings
 from collections.abc import Iterator
 
 from ..api import checkpoint
-from ..api.checkpoint import Checkpoint, Path, Readable, catalog_of
+from ..api.checkpoint import Checkpoint, Readable, catalog_of
 from ..catalog import Kind, decode_name, encode_name
 from ..core.dtypes import Array
-from ..core.errors import CheckpointError
-from ..formats import paths
-from ..formats.names import STATE_FILE, usual_names
-from ..formats.one_save import AmbiguousError
-from ..storage.connect import store_of
 from .dtypes import DType, enum_name, public_type
 from .read_ahead import ReadAhead
 from .shapes import TensorShape
@@ -74,6 +67,11 @@ def load_checkpoint(ckpt_dir_or_file: Readable) -> CheckpointReader:
     return CheckpointReader(checkpoint.open(ckpt_dir_or_file))
 
 
+def NewCheckpointReader(filepattern: Readable) -> CheckpointReader:  # noqa: N802 (TensorFlow's name)
+    """Open a checkpoint, as `load_checkpoint` does."""
+    return load_checkpoint(filepattern)
+
+
 def list_variables(ckpt_dir_or_file: Readable) -> list[tuple[str, list[int]]]:
     """Return the sorted (name, shape) of every tensor."""
     return sorted(load_checkpoint(ckpt_dir_or_file).get_variable_to_shape_map().items())
@@ -82,33 +80,3 @@ def list_variables(ckpt_dir_or_file: Readable) -> list[tuple[str, list[int]]]:
 def load_variable(ckpt_dir_or_file: Readable, name: str, device: str = "cpu") -> Array:
     """Return one tensor. A final ":0" in its name is ignored."""
     return load_checkpoint(ckpt_dir_or_file).get_tensor(name.removesuffix(":0"), device)
-
-
-def latest_checkpoint(checkpoint_dir: Path, latest_filename: str | None = None) -> str | None:
-    """Return the prefix of a folder's newest checkpoint, or None if there is none."""
-    given = os.path.expanduser(os.fsdecode(checkpoint_dir))
-    store, folder = store_of(given, None, usual_names())
-    state = latest_filename or STATE_FILE
-    has_state = store.kind(os.path.join(folder, state)) is not None
-    if not has_state and store.kind(folder) != "folder":
-        return None
-    try:
-        if state == STATE_FILE:
-            location = paths.in_folder(store, folder)
-        else:
-            location = paths.from_state(store, folder, state)
-        if location.format == "tf" and (index := store.file(location.path + ".index")).fault:
-            raise index.error("")
-    except AmbiguousError:
-        raise
-    except CheckpointError as error:
-        # None often means "start from scratch", which must not happen in silence.
-        if has_state:
-            warnings.warn(str(error), stacklevel=2)
-        return None
-    if location.format == "tf-graph":
-        return None
-    # In a URL, the question marks of a pattern of shards would start the query.
-    return store.spelled(
-        location.files[0] if location.files and not store.can_list else location.path
-    )

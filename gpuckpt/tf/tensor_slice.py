@@ -139,6 +139,9 @@ class TensorSlice:
                 )
         return TensorShape(size if e == FULL else e[1] for e, size in zip(self._extents, shape))
 
+    def __copy__(self) -> Self:
+        return type(self)(self)  # the setters must not reach the original
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorSlice) and self._extents == other._extents
 

@@ -1,3 +1,4 @@
+import random
 import struct
 
 import numpy as np
@@ -90,6 +91,7 @@ SOUND = {"sound": ("float32", (2,), {(FULL,): floats(1, 2)})}
         (("int32", (1,), {(FULL,): sized(7, b"\x80" * 10 + b"\1")}), "overlong"),
         (("int8", (1 << 50,), {(FULL,): sized(7, b"\1")}), "cannot be int8"),
         (("string", (1 << 40,), {(FULL,): sized(8, b"a")}), "cannot be string"),
+        (("string", (1,), {(FULL,): sized(8, b"a") + sized(4, b"\1b")}), "both in a typed field"),
         (("string", (1,), {(FULL,): b"\x42\x7fa"}), "past the end"),
         (("float32", (4,), {((2, 3),): floats(1, 2, 3)}), "'2,3' does not fit"),
         (("float32", (4,), {((-1, 2),): floats(1, 2)}), "does not fit"),
@@ -163,3 +165,12 @@ def test_strings_of_every_length_cross_the_windows(tf, tmp_path):
     for format in ("tf-v1", "tf"):
         oracle.write(tf, tmp_path / format, format, {"s": ("string", strings, None)})
         assert gpuckpt.load(tmp_path / format)["s"].tolist() == strings.tolist()
+
+
+@pytest.mark.parametrize("alphabet", [b"B", b"B\x01\x02", b"aBcdefgh"])
+def test_strings_that_look_like_records(tf, tmp_path, alphabet):
+    """`B` is the tag of a string."""
+    rng = random.Random(0)
+    strings = np.fromiter((bytes(rng.choices(alphabet, k=n % 70)) for n in range(12_000)), object)
+    oracle.write(tf, tmp_path / "m", "tf-v1", {"s": ("string", strings, None)})
+    assert gpuckpt.load(tmp_path / "m")["s"].tolist() == strings.tolist()

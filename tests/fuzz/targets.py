@@ -52,9 +52,17 @@ def run(target, folder, data):
 
 def _read_everything(path):
     with gpuckpt.open(path) as ckpt:
+        sought = None
+        with contextlib.suppress(CheckpointError):
+            sought = ckpt.read("w", device="cpu", verify=False) if ckpt.format == "tf" else None
         with contextlib.suppress(CheckpointError):
             ckpt.verify()
-        for info in ckpt.survey()[0]:
+        infos, _ = ckpt.survey()
+        # A tensor that was found without the listing must be the one that the listing has.
+        if sought is not None:
+            with _must_succeed("only the listing refuses it"):
+                assert_same(ckpt.read("w", device="cpu", verify=False), sought)
+        for info in infos:
             for region in [None, tuple(slice(1, None) for _ in info.shape)]:
                 with contextlib.suppress(CheckpointError):
                     array = ckpt.read(info.name, region, device="cpu", verify=False)
@@ -62,10 +70,16 @@ def _read_everything(path):
             with contextlib.suppress(CheckpointError):
                 (loaded,) = ckpt.load([info.name], "cpu", verify=False).values()
                 # A lone read makes no plan, and must give the same result.
-                try:
+                with _must_succeed("only a lone read refuses it"):
                     assert_same(loaded, ckpt.read(info.name, device="cpu", verify=False))
-                except CheckpointError as error:
-                    raise AssertionError("only a lone read refuses it") from error
+
+
+@contextlib.contextmanager
+def _must_succeed(message):
+    try:
+        yield
+    except CheckpointError as error:
+        raise AssertionError(message) from error
 
 
 def _table(mode, blocks):

@@ -1,7 +1,9 @@
 """The drop-in functions and TensorSliceReader."""
 
+import copy
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from gpuckpt import CheckpointError
 from gpuckpt import tf as ours
 from gpuckpt.tf import TensorSlice, TensorSliceReader
 from tests.fixtures import contents
-from tests.support import FIXTURES, ROOT, assert_same, values
+from tests.support import FIXTURES, ROOT, assert_all_same, assert_same, flip, values
 
 
 def test_drop_in_answers_as_tensorflow_does(tf, corpus_case):
@@ -65,21 +67,84 @@ def test_load_variable_and_misses(device):
         reader.get_tensor("emb:0")
 
 
-def test_latest_checkpoint(tmp_path):
-    assert ours.latest_checkpoint(tmp_path) is ours.latest_checkpoint(tmp_path / "no") is None
-    for step in (1, 2):
-        gpuckpt.save(tmp_path / f"m-{step}", {"w": step})
-    (tmp_path / "best").write_text('model_checkpoint_path: "m-1"')
-    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "/elsewhere/m-2"')
-    assert ours.latest_checkpoint(tmp_path) == str(tmp_path / "m-2")
-    assert ours.latest_checkpoint(tmp_path, "best") == str(tmp_path / "m-1")
-    for file, cause in [
-        ("m-2.index", "missing"),
-        ("m-2.data-00000-of-00001", "the folder has 'm-1'"),
-    ]:
-        (tmp_path / file).unlink()
-        with pytest.warns(UserWarning, match=cause):
-            assert ours.latest_checkpoint(tmp_path) is None
+def convert(train, folder):
+    """A converter script of the usual kind."""
+    state = train.get_checkpoint_state(folder)
+    assert train.checkpoint_exists(state.model_checkpoint_path)
+    reader = train.NewCheckpointReader(state.model_checkpoint_path)
+    types, weights = reader.get_variable_to_dtype_map(), {}
+    for name in sorted(reader.get_variable_to_shape_map()):
+        if types[name].is_floating and "Adam" not in name:
+            array = reader.get_tensor(name)
+            weights[name.replace("/", ".")] = array.T if name.endswith("kernel") else array
+    return weights
+
+
+def test_a_converter_script_runs_both_ways(tf, tmp_path):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        for layer in range(40):
+            v1.get_variable(f"layer_{layer}/kernel", (3, 1 + layer % 4))
+            v1.get_variable(f"layer_{layer}/kernel/Adam", (3, 1 + layer % 4))
+            v1.get_variable(
+                f"layer_{layer}/table", (6, 2), partitioner=v1.fixed_size_partitioner(3)
+            )
+        step = v1.train.get_or_create_global_step()
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "m"), step, write_meta_graph=False)
+    expected = convert(v1.train, str(tmp_path))
+    assert len(expected) == 80
+    assert_all_same(convert(ours, str(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("format", ["tf", "tf-v1"])
+def test_a_loop_in_order_is_read_ahead(tmp_path, format, monkeypatch):
+    kinds = ["float32", "int64", "float32", "string", "float16"]
+    arrays = {f"t{n:03}": values(kinds[n % 5], (2, n % 7), n) for n in range(500)}
+    arrays["t250"] = values("float32", (100_000,))
+    gpuckpt.save(tmp_path / "m", arrays, format, partitions={"t101": (2, 1)})
+    reader, singles, read = ours.load_checkpoint(tmp_path / "m"), [], gpuckpt.Checkpoint.read
+    monkeypatch.setattr(
+        gpuckpt.Checkpoint, "read", lambda *a, **k: singles.append(a[1]) or read(*a, **k)
+    )
+    for name, array in arrays.items():
+        first = reader.get_tensor(name)
+        assert_same(first, array)
+        if name == "t400":
+            first[...] = 0
+            assert_same(reader.get_tensor(name), array)
+    assert "t250" in singles
+    assert len(singles) < 250
+
+
+def test_reading_ahead_blames_only_the_damaged_tensor(tmp_path):
+    gpuckpt.save(tmp_path / "m", {f"t{n:03}": np.full(5, n, "f4") for n in range(200)})
+    flip(tmp_path / "m.data-00000-of-00001", 20 * 150)
+    reader = ours.load_checkpoint(tmp_path / "m")
+    for number in range(200):
+        if number == 150:
+            with pytest.raises(CheckpointError, match="tensor 't150': checksum mismatch"):
+                reader.get_tensor("t150")
+        else:
+            assert reader.get_tensor(f"t{number:03}").tolist() == [number] * 5
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_values_equal_their_copies(clone):
+    node = ours.NodeDef(name="n", attr={"x": {"i": 3}})
+    types = ours.load_checkpoint(FIXTURES / "tf").get_variable_to_dtype_map()
+    others = [ours.AttrSlice(node), ours.AttrSlice(node.attr), ours.TensorShape((2, -1))]
+    others += [TensorSliceReader(PATTERN).tensors(), gpuckpt.open(FIXTURES / "tf")["columns"]]
+    for value in [*types.values(), *others]:
+        twin = clone(value)
+        assert twin == twin == value == twin
+    assert {clone(dtype) for dtype in types.values()} == set(types.values())
+    assert clone(others[0]).summarize_node() == others[0].summarize_node()
+    part = TensorSlice("0,3:-")
+    clone(part).set_start(0, 1)
+    assert clone(part) == TensorSlice("0,3:-")
 
 
 @pytest.mark.parametrize(
