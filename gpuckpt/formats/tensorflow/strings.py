@@ -47,7 +47,7 @@ def joined_strings(
     while count:
         lengths, used = wire.decode_varints(stream.peek(STEP), 8, count)
         stream.take(used, _hashed_lengths(lengths, ">" if swap else "<") if bundle else None)
-        total += sum(lengths.tolist())
+        total += int(lengths.sum(dtype=np.float64))  # integers could wrap around
         count -= len(lengths)
         batches.append(lengths.astype(np.min_scalar_type(lengths.max())))
     stream.take(4 if bundle else 0)

@@ -27,6 +27,7 @@ from ...storage.files import Bytes, File, FileView
 from .wire import read_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
+SEEK_BYTES = 8 << 10  # about what one seek walks in TensorFlow's tables
 _FOOTER = 48
 _TRAILER = struct.Struct("<BI")
 _BLOCK = 1 << 18
@@ -59,7 +60,7 @@ def _contents(extent: Extent) -> bytes:
 
 
 def _unverified(extent: Extent) -> Bytes:
-    """Return a raw block. Only one of many small entries is read at once."""
+    """Return a raw block. It is read whole only if it has many entries, which must be small."""
     size = extent.size - 1
     view = FileView(extent.file, extent.offset, size)
     return view[0:size] if size <= 2 * _BLOCK and len(_run_edges(view)) > 2 else view
@@ -131,6 +132,8 @@ class Blocks:
     def __init__(self, last_keys: list[bytes], blocks: list[bytes]) -> None:
         self._last_keys, self.blocks = last_keys, blocks
         self.size = sum(map(len, blocks))
+        # The bytes that seeks may still walk, before one walk of the whole would have cost less.
+        self.credit = self.size + SEEK_BYTES
         for before, after in itertools.pairwise(blocks):
             last = _entries(before, _run_edges(before)[-2:]).keys[-1:]
             _check_order(last + _entries(after, _run_edges(after)[:2]).keys[:1])
@@ -142,9 +145,12 @@ class Blocks:
             return None
         block = self.blocks[number]
         edges = _run_edges(block)
+        self.credit -= 4 * len(edges)
 
         def run(index: int) -> _Entries:
-            return _entries(block, edges[index : index + 2])
+            start, end = edges[index : index + 2]
+            self.credit -= end - start
+            return _entries(block, [start, end])
 
         # The first run needs no look, as a key that is before all others can only be there.
         later = range(1, len(edges) - 1) if key else ()
@@ -155,7 +161,7 @@ class Blocks:
         """Return all keys, and their values."""
         keys: list[bytes] = []
         values: list[bytes] = []
-        size = self.size
+        size, self.credit = self.size, 0
         for block in self.blocks:
             found = _entries(block)
             _check_order(keys[-1:] + found.keys[:1])

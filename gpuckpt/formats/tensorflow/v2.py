@@ -47,9 +47,7 @@ from ..names import MAX_SHARDS, Location, data_paths
 from . import graph, object_graph, slices, wire
 from .entries import Entries
 from .strings import joined_strings, variants
-from .table import Table
-
-_WORTH_A_SEEK = 8 << 10  # parsing this many bytes of an index takes as long as one seek
+from .table import SEEK_BYTES, Table
 
 
 class _Listed(NamedTuple):
@@ -168,7 +166,6 @@ class V2Catalog(_Bundle):
             self._index = Table(index).read_all()
         finally:
             index.close()
-        self._seeks_left = 1 + self._index.size // _WORTH_A_SEEK
         header = wire.parse(pb.BundleHeaderProto, self._index.get(b"") or b"")
         slices.check_version(header.version)
         if not 0 < header.num_shards <= MAX_SHARDS and (header.num_shards or self._listed.values):
@@ -186,14 +183,13 @@ class V2Catalog(_Bundle):
     @cached_property
     def _listed(self) -> _Listed:  # type: ignore[override]
         try:
-            self._seeks_left = 0
             return _Listed.of(*self._index.items())
         except CheckpointError as error:
             raise error.at(self.path) from None
 
     def narrowed(self, names: Collection[str]) -> Catalog:
         """Seek the tensors, until seeks have cost as much as parsing the whole index would."""
-        if len(names) > self._seeks_left:
+        if (len(names) - 1) * SEEK_BYTES >= self._index.credit:
             return self
         # The listing decides what is absent or damaged, and has the words for it.
         with contextlib.suppress(CheckpointError, LookupError, TypeError, UnicodeError):
@@ -207,22 +203,21 @@ class V2Catalog(_Bundle):
     def _entries_of(self, name: str) -> Iterator[tuple[bytes, bytes]]:
         """Yield the key and value of a tensor, and those of its slices."""
         key = encode_name(name)
-        ((_, value),) = self._seek([key])
+        value = self._seek(key)
         yield key, value
-        listed = wire.parse(pb.BundleEntryProto, value).slices
-        yield from self._seek([slices.slice_key(key, slices.parse_slice(each)) for each in listed])
+        for each in wire.parse(pb.BundleEntryProto, value).slices:
+            own = slices.slice_key(key, slices.parse_slice(each))
+            yield own, self._seek(own)
 
-    def _seek(self, keys: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        self._seeks_left -= len(keys)
-        for key in keys:
-            if self._seeks_left < 0 or (value := self._index.get(key)) is None:
-                raise LookupError
-            yield key, value
+    def _seek(self, key: bytes) -> bytes:
+        if self._index.credit <= 0 or (value := self._index.get(key)) is None:
+            raise LookupError
+        return value
 
     @property
     def is_bare(self) -> bool:
         """Whether it holds nothing but an object graph. A large index is not parsed to tell."""
-        return self._index.size < _WORTH_A_SEEK and self.names.keys() <= {object_graph.KEY}
+        return self._index.size < SEEK_BYTES and self.names.keys() <= {object_graph.KEY}
 
     @property
     def stamp(self) -> bytes:

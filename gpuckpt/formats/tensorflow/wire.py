@@ -96,10 +96,9 @@ def decode_varints(data: bytes, width: int, most: int | None = None) -> tuple[Ho
     stored, word = np.frombuffer(data, np.uint8), np.dtype(f"u{width}")
     if stored.size and stored[:most].max() < 0x80:
         return stored[:most].astype(word), stored[:most].size
-    stops = np.flatnonzero(stored < 0x80)[:most] + 1
-    starts = np.concatenate(([0], stops[:-1]))
-    if not stops.size or (stops - starts).max() > MAX_VARINT:
-        raise CheckpointError("damaged data: a varint is overlong or cut short")
+    # An array of positions takes eight bytes a value, so only one is made.
+    edges = np.flatnonzero(np.concatenate(([True], stored < 0x80)))
+    starts = edges[:-1][:most]
     group = stored.take(starts)
     values = (group & 0x7F).astype(word)
     for index, shift in enumerate(range(7, 8 * width, 7), 1):
@@ -108,7 +107,10 @@ def decode_varints(data: bytes, width: int, most: int | None = None) -> tuple[Ho
             break
         group = stored[index:].take(starts, mode="clip") * unfinished
         values |= (group & 0x7F).astype(word) << shift
-    return values, int(stops[-1])
+    count = len(starts)
+    if not count or (group.max() >= 0x80 and np.diff(edges[: count + 1]).max() > MAX_VARINT):
+        raise CheckpointError("damaged data: a varint is overlong or cut short")
+    return values, edges.item(count)
 
 
 class Field(NamedTuple):
