@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
+from ..storage import waiting
+
 
 class Crew:
     """Threads that the caller starts inside a `with` block.
@@ -75,6 +77,7 @@ class Crew:
             self.changed.notify_all()
 
     def _help(self, work: Callable[[int], None], number: int, busy: threading.RLock) -> None:
+        waiting.give_up_when(lambda: self.error)
         with busy:
             try:
                 if not self.error:
