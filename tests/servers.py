@@ -1,11 +1,17 @@
-"""Servers on loopback that can be slow or faulty: plain HTTP, and moto's S3 behind a proxy."""
+"""Servers on loopback that can be slow or faulty: HTTP(S), and moto's S3 behind a proxy."""
 
 import contextlib
 import http.client
 import math
 import re
+import select
+import socket
+import ssl
+import subprocess
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -26,6 +32,9 @@ class Faults:
     requests: int = 0
     sent: int = 0
     last_target: str = ""
+    ports: list = field(default_factory=list)  # the client's end of each request
+    # Given each request first. It may return (status, headers, body), which is then the reply.
+    intercept: Callable = lambda request: None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -40,7 +49,11 @@ class _Handler(BaseHTTPRequestHandler):
         faults.requests += 1
         faults.last_target = self.path
         faults.seen.append(f"{self.path}\n{self.headers}")
+        faults.ports.append(self.client_address[1])
         time.sleep(faults.delay)
+        if reply := faults.intercept(self):
+            status, headers, body = reply
+            return self.wfile.write(body[: self.head(status, headers, len(body))])
         if faults.forbidden and self.path.endswith(faults.forbidden):
             return self.head(403, {}, 0)
         for old, new in faults.moved.items():
@@ -62,6 +75,17 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     do_HEAD = do_GET  # noqa: N815
+
+    def do_CONNECT(self):
+        """Be a proxy's tunnel to another server on loopback."""
+        self.server.faults.seen.append(f"CONNECT {self.path}\n{self.headers}")
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.split(":")[1]))) as far:
+            self.send_response(200)
+            self.end_headers()
+            other = {self.connection: far, far: self.connection}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[source].sendall(data)
 
     def head(self, status, headers, size, fault=None):
         """Send the head of a reply, and return how many bytes of the body to send."""
@@ -115,15 +139,32 @@ class _Proxy(_Handler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 64
 
+    def __init__(self, handler, tls):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.connections = weakref.WeakSet()
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+
+    def verify_request(self, request, address):
+        self.connections.add(request)
+        return True
+
+    def server_close(self):
+        """Clients keep their connections, which must not outlive the server."""
+        super().server_close()
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
     def handle_error(self, request, address):
         pass  # clients hang up on replies that they refuse
 
 
 @contextlib.contextmanager
-def _serving(handler, backing):
-    with _Server(("127.0.0.1", 0), handler) as server:
+def _serving(handler, backing, tls=None):
+    with _Server(handler, tls) as server:
         server.backing, server.faults, server.options = backing, Faults(), {}
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
@@ -131,8 +172,22 @@ def _serving(handler, backing):
             server.shutdown()
 
 
-def http_server(folder):
-    return _serving(_Files, folder)
+def http_server(folder, certificate=None):
+    tls = None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
+    return _serving(_Files, folder, tls)
+
+
+def new_certificate(folder):
+    """Return the path of a certificate for 127.0.0.1 that is its own authority."""
+    path = folder / "loopback.pem"
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-out", path, "-keyout", path.with_suffix(".key")]
+    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
+    return path
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def running(request, files):
 
 @pytest.fixture
 def server(running, monkeypatch):
-    monkeypatch.setattr("gpuckpt.storage.web._DELAYS", (0, 0, 0))
+    monkeypatch.setattr("gpuckpt.storage.http.DELAYS", (0, 0, 0))
     running.faults = Faults()
     return running
 

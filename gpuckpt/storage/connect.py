@@ -34,19 +34,23 @@ def store_of(
         if scheme in ("http", "https"):
             from .web import WebStore
 
-            parts = urlsplit(path)
-            public = f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path or '/'}"
-            return WebStore(parts, options or {}, usual), public
+            store = WebStore(urlsplit(path), options or {}, usual)
+            return store, store.given
+        if "@" in rest.partition("/")[0] or re.search(
+            r"(?i)\?.*(?:signature|credential|token|sig)=", rest
+        ):
+            raise ValueError("give credentials in storage_options, not in the URL")
+        if scheme == "hf" and not rest.startswith("buckets/"):  # a bucket has no commits
+            from .hub import HubStore
+
+            return HubStore(path, options or {}), path
         import fsspec
 
         from .remote import RemoteStore
 
-        has_login = scheme != "hf" and "@" in rest.partition("/")[0]
-        if has_login or re.search(r"(?i)\?.*(?:signature|credential|token|sig)=", rest):
-            raise ValueError("give credentials in storage_options, not in the URL")
         return RemoteStore(fsspec.filesystem(scheme, **(options or {})), options or {}), path
     except ImportError:
-        packages = f"fsspec {_PACKAGES.get(scheme, 'aiohttp')}"
+        packages = f"fsspec urllib3 {_PACKAGES.get(scheme, '')}".rstrip()
         raise CheckpointError(
             f"{scheme}:// paths need more packages: pip install {packages}"
         ) from None

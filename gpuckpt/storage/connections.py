@@ -4,8 +4,10 @@ As it comes, urllib3 copies each byte of a body once more, requotes a URL, which
 signature, and waits in calls that another thread cannot end.
 """
 
+import functools
 import http.client
 import io
+import os
 import select
 import socket
 import ssl
@@ -21,11 +23,8 @@ from . import waiting
 TARGET = ":target"
 
 _IDLE = 64  # connections that are kept for each host
+_FRESH = 15  # seconds, after which a router may have dropped an idle connection without a word
 _SMALL_READS = 1 << 15  # are joined in a buffer of this size; larger ones go straight into place
-
-
-class StalledError(OSError):
-    """The server has been silent for too long."""
 
 
 class _Receiver(io.RawIOBase):
@@ -53,7 +52,7 @@ class _Receiver(io.RawIOBase):
         while not self._poller.poll(1000 * waiting.TICK):
             waiting.check()
             if self._patience and time.monotonic() - start > self._patience:
-                raise StalledError(f"the server sent nothing for {self._patience:g} s")
+                raise waiting.StalledError(f"the server sent nothing for {self._patience:g} s")
 
     def close(self) -> None:
         self._holder.close()
@@ -62,6 +61,11 @@ class _Receiver(io.RawIOBase):
 
 class Connection(urllib3.connection.HTTPConnection):
     body: http.client.HTTPResponse  # of the latest reply; its `readinto` makes no copy
+    _last_used = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return time.monotonic() - self._last_used < _FRESH and super().is_connected
 
     def connect(self) -> None:
         waiting.detached(super().connect)
@@ -78,6 +82,7 @@ class Connection(urllib3.connection.HTTPConnection):
         try:
             return super().getresponse()
         finally:
+            self._last_used = time.monotonic()
             del self.response_class  # a proxy's reply to CONNECT is read in the usual way
 
     def _receive(self, sock: socket.socket, *arguments: Any, **options: Any) -> Any:
@@ -98,12 +103,29 @@ class _TlsPool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _TlsConnection  # type: ignore[assignment]
 
 
-def new_pools(
-    tls: ssl.SSLContext | None, proxy: str | None, proxy_headers: Mapping[str, str]
+def pools_for(
+    is_secure: bool, tls: ssl.SSLContext | None, proxy: str | None, proxy_headers: Mapping[str, str]
 ) -> urllib3.PoolManager:
+    """Checkpoints share connections, or a join of many files would run out of descriptors."""
+    if is_secure and not tls:
+        tls = _usual_tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    return _pools(os.getpid(), tls, proxy, frozenset(proxy_headers.items()))
+
+
+@functools.lru_cache(1)
+def _usual_tls(*variables: str | None) -> ssl.SSLContext:
+    """The arguments are only the cache's key, as OpenSSL reads the environment itself."""
+    return ssl.create_default_context()
+
+
+@functools.lru_cache(4)
+def _pools(
+    process: int, tls: ssl.SSLContext | None, proxy: str | None, headers: frozenset[tuple[str, str]]
+) -> urllib3.PoolManager:
+    """`process` gives a forked child pools of its own."""
     options: dict[str, Any] = {"maxsize": _IDLE, "ssl_context": tls}
     if proxy:
-        options.update(proxy_headers=proxy_headers, proxy_ssl_context=tls)
+        options.update(proxy_headers=dict(headers), proxy_ssl_context=tls)
     pools = urllib3.ProxyManager(proxy, **options) if proxy else urllib3.PoolManager(**options)
     pools.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
     return pools

@@ -14,6 +14,7 @@ import os
 import re
 import ssl
 import string
+import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -23,7 +24,7 @@ import urllib3
 
 from ..core.errors import CheckpointError
 from . import waiting
-from .connections import TARGET, Connection, new_pools
+from .connections import TARGET, Connection, pools_for
 from .files import flat_views
 
 _T = TypeVar("_T")
@@ -34,6 +35,7 @@ _TRANSIENT = (408, 429, 500, 502, 503, 504)
 _SHORT_BODY = 1 << 16
 _PORTS = {"http": 80, "https": 443}
 _PUBLIC_HEADERS = ("range", "accept-encoding", "user-agent")  # all that another origin is sent
+_EXPIRED = re.compile("(?i)expired|signed expiry|not valid in the specified time frame")
 _BROKEN = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
 
 
@@ -45,6 +47,7 @@ class Settings(NamedTuple):
     connect_timeout: float | None = 30
     read_timeout: float | None = 60  # seconds of silence
     redirects: int = 10  # with 0, a redirect is a reply like any other
+    timeout: float | None = None  # for a whole request
 
 
 class Request(NamedTuple):
@@ -89,11 +92,15 @@ class Reply:
 
     @property
     def has_expired(self) -> bool:
-        """Whether the server says that a signature or a token is too old."""
+        """Whether the refusal is because a signature or a token is too old."""
         if self.status not in (400, 401, 403, 410):
             return False
         said = [self.headers.get(name, "") for name in ("WWW-Authenticate", "X-Error-Message")]
-        return any(re.search("(?i)expired|signed expiry", part) for part in [*said, self.text])
+        if any(_EXPIRED.search(part) for part in [*said, self.text]):
+            return True
+        # CloudFront and nginx give no reason, but their URLs say when they end.
+        end = re.search("(?i)[?&]expires=([0-9]{10})(&|$)", self.request.url)
+        return end is not None and int(end[1]) < time.time()
 
     def refusal(self) -> CheckpointError:
         """Return the error for a status that is of no use. The body may echo secrets."""
@@ -187,10 +194,10 @@ class Client:
         return self._attempt(path, prepare(), use)
 
     def _attempt(self, path: str, request: Request, use: Callable[[Reply], _T]) -> _T:
-        most = self._settings.redirects
+        most, timeout = self._settings.redirects, self._settings.timeout
         try:
             for _ in range(most + 1):
-                with self._send(path, request) as reply:
+                with waiting.at_most(timeout), self._send(path, request) as reply:
                     if reply.status in _TRANSIENT:
                         raise _busy(reply)
                     moves = reply.status in urllib3.HTTPResponse.REDIRECT_STATUSES
@@ -208,7 +215,7 @@ class Client:
         url, settings = _parsed(request.url, path), self._settings
         origin = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-        headers = {**_login(url, "Authorization"), **request.headers}
+        headers = _with_login(request)
         for name, value in headers.items():
             if re.search(r"[^\t -~\x80-\xff]", value):  # http.client's error would quote it
                 raise ValueError(f"the header {name!r} holds a character that HTTP cannot send")
@@ -240,7 +247,7 @@ class Client:
                 proxy = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
                 headers |= _login(url, "Proxy-Authorization")
             is_secure = any(end.startswith("https:") for end in (origin, proxy or ""))
-            self._pools.setdefault(key, new_pools(self._tls if is_secure else None, proxy, headers))
+            self._pools[key] = pools_for(is_secure, settings.tls, proxy, headers)
         return self._pools[key]
 
     def _proxy_for(self, url: SplitResult) -> str | None:
@@ -249,19 +256,21 @@ class Client:
             return settings.proxy
         return urllib.request.getproxies().get(url.scheme)
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return self._settings.tls or ssl.create_default_context()
 
-
-def basic_login(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+def basic_login(user: str, password: str, encoding: str = "utf-8") -> str:
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode(encoding)).decode()
 
 
 def _login(url: SplitResult, header: str) -> dict[str, str]:
     if url.username is None:
         return {}
     return {header: basic_login(unquote(url.username), unquote(url.password or ""))}
+
+
+def _with_login(request: Request) -> urllib3.HTTPHeaderDict:
+    headers = urllib3.HTTPHeaderDict(_login(urlsplit(request.url), "Authorization"))
+    headers.update(request.headers)
+    return headers
 
 
 def _parsed(url: str, path: str, whose: str = "server") -> SplitResult:
@@ -278,8 +287,8 @@ def _redirected(reply: Reply) -> Request:
     with contextlib.suppress(ValueError):  # which the next line reports
         location = urljoin(reply.request.url, location)
     old, new = urlsplit(reply.request.url), _parsed(location, reply.path, "redirect")
-    headers = urllib3.HTTPHeaderDict({**_login(old, "Authorization"), **reply.request.headers})
-    if not is_same_origin(old, new):
+    headers = _with_login(reply.request)
+    if not _is_same_origin(old, new):
         return Request(location, {n: v for n, v in headers.items() if n.lower() in _PUBLIC_HEADERS})
     if given := [line.partition(";")[0] for line in reply.headers.getlist("Set-Cookie")]:
         cookies = [*headers.get("Cookie", "").split("; "), *given]
@@ -288,7 +297,7 @@ def _redirected(reply: Reply) -> Request:
     return Request(location, headers)
 
 
-def is_same_origin(old: SplitResult, new: SplitResult) -> bool:
+def _is_same_origin(old: SplitResult, new: SplitResult) -> bool:
     ends = [(url.scheme, url.port or _PORTS.get(url.scheme)) for url in (old, new)]
     is_upgrade = ends == [("http", 80), ("https", 443)]
     return old.hostname == new.hostname and (ends[0] == ends[1] or is_upgrade)

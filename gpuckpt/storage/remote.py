@@ -11,10 +11,10 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 from ..core.errors import CheckpointError
+from . import waiting
 from .files import File, scatter
 from .store import Store
 
@@ -37,7 +37,8 @@ class RemoteStore(Store):
         self._secrets = sorted(_strings(options), key=len, reverse=True)
         self._known: dict[str, Mapping[str, Any] | None] = {}
         self._busy = threading.local()
-        filesystem.invalidate_cache()
+        if filesystem is not None:
+            filesystem.invalidate_cache()
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         info = self._info(path)
@@ -68,7 +69,7 @@ class RemoteStore(Store):
         if len(items) < 2 or hasattr(self._busy, "working"):
             return super().map(function, items)
         mark = functools.partial(setattr, self._busy, "working", True)
-        with ThreadPoolExecutor(REQUESTS, "gpuckpt", mark) as pool:
+        with waiting.helpers(REQUESTS, mark) as pool:
             return list(pool.map(function, items))
 
     def describe(self, path: str) -> Mapping[str, Any] | None:

@@ -3,17 +3,29 @@
 Only the main thread hears Ctrl-C, and it must see its helpers stop before their buffers are reused.
 """
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 _T = TypeVar("_T")
 
 TICK = 0.1  # the most seconds between two checks
 
-_thread = threading.local()
+
+class _Limits(threading.local):
+    def __init__(self) -> None:
+        self.is_abandoned: Callable[[], object] = lambda: False
+        self.deadline: float | None = None
+
+
+_thread = _Limits()
+
+
+class StalledError(OSError):
+    """A server has taken too long."""
 
 
 class AbandonedError(Exception):
@@ -26,9 +38,35 @@ def give_up_when(is_abandoned: Callable[[], object]) -> None:
 
 
 def check() -> None:
-    is_abandoned = getattr(_thread, "is_abandoned", None)
-    if is_abandoned and is_abandoned():
+    if _thread.is_abandoned():
         raise AbandonedError
+    if _thread.deadline and time.monotonic() > _thread.deadline:
+        raise StalledError("it took longer than its timeout")
+
+
+@contextlib.contextmanager
+def at_most(seconds: float | None) -> Iterator[None]:
+    _thread.deadline = seconds and time.monotonic() + seconds
+    try:
+        yield
+    finally:
+        _thread.deadline = None
+
+
+@contextlib.contextmanager
+def helpers(count: int, prepare: Callable[[], None]) -> Iterator[ThreadPoolExecutor]:
+    """Provide threads that give up when the block is left. Each calls `prepare` first."""
+    is_over, is_abandoned = False, _thread.is_abandoned
+
+    def begin() -> None:
+        give_up_when(lambda: is_over or is_abandoned())
+        prepare()
+
+    with ThreadPoolExecutor(count, "gpuckpt", begin) as pool:
+        try:
+            yield pool
+        finally:
+            is_over = True
 
 
 def pause(seconds: float) -> None:

@@ -1,40 +1,27 @@
-"""HTTP and HTTPS, on the session of fsspec's file system, so that its options apply.
+"""Files on a web server, which cannot list a folder, and may refuse to say what is absent."""
 
-fsspec's own `cat_file` is not used: it takes any successful reply for the range that it asked
-for, holds the whole file if the server ignores the range, and never retries.
-"""
-
-import asyncio
 import contextlib
 import os
+import posixpath
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal, TypeVar
-from urllib.parse import SplitResult, unquote, urlsplit
-
-import aiohttp
-import fsspec.asyn
-import yarl
-from fsspec.implementations.http import HTTPFileSystem
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+from urllib.parse import SplitResult, quote, urlsplit
 
 from ..core.errors import CheckpointError
-from . import redirects
-from .files import flat_views
+from .files import File
+from .http import Client, Reply, Request
+from .redirects import Redirects
 from .remote import PAGE, RemoteStore
+from .web_options import web_options
 
-_T = TypeVar("_T")
+# Small files, which are fetched with their size.
+_METADATA = (".index", ".json", "checkpoint", ".metadata", "latest")
 
-_DELAYS = (0.1, 0.4, 1.6)  # seconds before each retry
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
-_STALLED = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
-_METADATA = (
-    ".index",
-    ".json",
-    "checkpoint",
-    ".metadata",
-    "latest",
-)  # small files, fetched with their size
+
+class _Refusal(NamedTuple):
+    cause: str
+    is_usual: bool  # a bucket answers 403 for what is absent, unless the caller may list it
 
 
 class WebStore(RemoteStore):
@@ -44,10 +31,13 @@ class WebStore(RemoteStore):
     caveat = "; HTTP cannot list a folder, so try the URL of one of the checkpoint's files"
 
     def __init__(self, url: SplitResult, options: Mapping[str, Any], usual: Sequence[str]) -> None:
-        secrets = {"password": unquote(url.password or ""), "query": url.query}
-        super().__init__(HTTPFileSystem(**options), {**options, "url": secrets})
+        super().__init__(None, {})
         self._url, self._usual = url, usual
-        self._refused: set[str] = set()
+        self.given = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path or '/'}"
+        self._options = web_options(options, url.hostname)
+        self._client = Client(self._options.settings)
+        self._redirects = Redirects(self._client)
+        self._refused: dict[str, _Refusal] = {}
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if not self._known and not self._url.query and not path.endswith("/"):
@@ -56,13 +46,36 @@ class WebStore(RemoteStore):
             self.map(self._guess, [path, path + ".index", *inside])
         if not path.endswith("/") and super().kind(path):
             return "file"
-        return "folder" if self.names_in(path) else None
+        if self.names_in(path):
+            return "folder"
+        if path == self.given:
+            self._explain_absence()
+        return None
+
+    def _explain_absence(self) -> None:
+        """Report a refusal, unless the path is a prefix: then only guesses were refused."""
+        given = self.given
+        indexes = [] if given.endswith("/") else [given + ".index", given + ".index.json"]
+        if not self._refused or any(map(self._info, indexes)):
+            return
+        for path in [given, *indexes, *(os.path.join(given, name) for name in self._usual)]:
+            if refusal := self._refused.get(path):
+                if not refusal.is_usual:
+                    raise CheckpointError(refusal.cause, given)
+                self.caveat = "; the server answers 403, for a lack of access or of the file"
+                return
 
     def names_in(self, folder: str) -> list[str]:
         if folder.endswith((".index", ".json")):
             return []
         found = self.map(self._info, [os.path.join(folder, name) for name in self._usual])
         return sorted(name for name, info in zip(self._usual, found) if info)
+
+    def file(self, path: str) -> File:
+        file = super().file(path)
+        if file.fault and (refusal := self._refused.get(path)) and not refusal.is_usual:
+            file.fault = refusal.cause
+        return file
 
     def refuses(self, path: str) -> bool:
         return path in self._refused
@@ -77,110 +90,53 @@ class WebStore(RemoteStore):
 
     def describe(self, path: str) -> Mapping[str, Any] | None:
         # A URL that is signed for GET refuses HEAD, so this asks for the first bytes.
-        async def look(reply: aiohttp.ClientResponse) -> Mapping[str, Any] | None:
-            is_page = reply.status == 200 and reply.content_type == "text/html"
-            if reply.status in (404, 410) or (is_page and reply.url.path.endswith("/")):
+        def look(reply: Reply) -> Mapping[str, Any] | None:
+            is_page = reply.status == 200 and reply.is_page
+            is_listing = is_page and urlsplit(reply.request.url).path.endswith("/")
+            if reply.status in (400, 401, 403) or reply.has_expired:
+                is_usual = reply.status == 403 and not reply.has_expired
+                self._refused[path] = refusal = _Refusal(reply.refusal().cause, is_usual)
+                if self._known.get(path):  # it was there, and has not changed for all we know
+                    raise CheckpointError(refusal.cause, path)
                 return None
-            # A bucket answers 403 for what is absent, unless the caller may list it.
-            if reply.status == 403:
-                self._refused.add(path)
-                if path.endswith(self._url.path):
-                    self.caveat = "; the server answers 403, for a lack of access or of the file"
+            if reply.status in (404, 410) or is_listing:
                 return None
-            if reply.status == 416:
+            is_empty = reply.status == 200 and reply.headers.get("Content-Length") == "0"
+            if is_empty or reply.status == 416:
                 return {"type": "file", "size": 0}
-            reply.raise_for_status()
-            if reply.status == 206:
-                first, last, size = _range(reply)
-                info = {"type": "file", "size": size, "ETag": _stamp(reply)}
-                if (first, last + 1) == (0, min(size, wanted)) and _is_verbatim(reply):
-                    info["head"] = head = bytearray(last + 1)
-                    await _receive(reply, [head])
-                return info
-            if reply.content_length == 0:
-                return {"type": "file", "size": 0}
-            raise _no_ranges(reply, path)
+            span = reply.span()
+            self._redirects.note(reply)
+            info = {"type": "file", "size": span.total, "ETag": _stamp(reply)}
+            if (span.offset, span.size) == (0, min(span.total, wanted)):
+                info["head"] = head = bytearray(span.size)
+                reply.read_into([head])
+            return info
 
         wanted = PAGE if path.endswith(_METADATA) else 1
-        return self._get(path, 0, wanted, look)
+        return self._client.get(path, lambda: self._request(path).for_range(0, wanted), look)
 
     def fetch(self, file: Any, offset: int, buffers: Sequence[Any], size: int) -> None:
-        async def receive(reply: aiohttp.ClientResponse) -> None:
-            reply.raise_for_status()
-            if reply.status != 206 or not _is_verbatim(reply):
-                raise _no_ranges(reply, file.path)
-            first, last, total = _range(reply)
-            if (total, _stamp(reply)) != file.version:
+        def check(reply: Reply) -> None:
+            if reply.status in (401, 403) and not reply.has_expired:
+                hint = "it was readable on opening, so a signature or token may have expired"
+                raise CheckpointError(f"{reply.refusal().cause}; {hint}", file.path)
+            if reply.status == 416 or (reply.span().total, _stamp(reply)) != file.version:
                 raise file.changed()
-            if (first, last) != (offset, offset + size - 1):
-                raise CheckpointError("the server sent another range than was asked", file.path)
-            await _receive(reply, buffers)
 
-        self._get(file.path, offset, size, receive)
+        self._redirects.read_range(
+            file.path, self._request(file.path), offset, buffers, size, check
+        )
 
-    def _get(self, path: str, offset: int, size: int, use: Callable[[Any], Awaitable[_T]]) -> _T:
+    def _request(self, path: str) -> Request:
         url = urlsplit(self.spelled(path))
-        target = yarl.URL(url._replace(query="").geturl())
-        if url.query:  # a signature must reach the server as it is
-            target = yarl.URL(f"{target}?{url.query}", encoded=True)
-        options = {"timeout": _STALLED, "read_bufsize": 1 << 20, **self.filesystem.kwargs}
-        wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
-        options["headers"] = {**options.get("headers", {}), **wanted}
-
-        async def request() -> _T:
-            session = await self.filesystem.set_session()
-            get = partial(redirects.get, session, self.filesystem.client_kwargs, target, options)
-            for delay in _DELAYS:
-                try:
-                    async with get() as reply:
-                        if reply.status not in _TRANSIENT:
-                            return await use(reply)
-                except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError):
-                    pass
-                await asyncio.sleep(delay)
-            async with get() as reply:
-                return await use(reply)
-
-        running = asyncio.run_coroutine_threadsafe(request(), self.filesystem.loop)
-        try:
-            running.exception()  # waits
-        except BaseException:
-            # The buffers are about to be reused, so the request must have stopped writing.
-            running.cancel()
-            fsspec.asyn.sync(self.filesystem.loop, asyncio.sleep, 0)
-            raise
-        with self.reporting(path):
-            return running.result()
+        # What is quoted already stays as it is, or a signature would break.
+        inside = re.sub("%(?![0-9A-Fa-f]{2})", "%25", url.path)
+        if re.search(r"/\.\.?/", inside):
+            inside = posixpath.normpath(inside)
+        inside = quote(inside, "/%:@!$&'()*+,;=", errors="surrogateescape")
+        query = "&".join(filter(None, [url.query, self._options.query]))
+        return Request(url._replace(path=inside, query=query).geturl(), self._options.headers)
 
 
-def _stamp(reply: aiohttp.ClientResponse) -> str | None:
+def _stamp(reply: Reply) -> str | None:
     return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or None
-
-
-async def _receive(reply: aiohttp.ClientResponse, buffers: Sequence[Any]) -> None:
-    part = memoryview(b"")
-    for view in [flat.data for flat in flat_views(buffers)]:
-        while view:
-            part = part or memoryview((await reply.content.readchunk())[0])
-            if not part and reply.content.at_eof():
-                raise aiohttp.ClientPayloadError("the reply is shorter than its range")
-            count = min(len(part), len(view))
-            view[:count] = part[:count]
-            view, part = view[count:], part[count:]
-
-
-def _is_verbatim(reply: aiohttp.ClientResponse) -> bool:
-    return reply.headers.get("Content-Encoding", "identity") == "identity"
-
-
-def _range(reply: aiohttp.ClientResponse) -> tuple[int, ...]:
-    match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", reply.headers.get("Content-Range", ""))
-    if not match:
-        raise ValueError("the reply does not say which range it holds")
-    return tuple(map(int, match.groups()))
-
-
-def _no_ranges(reply: aiohttp.ClientResponse, path: str) -> CheckpointError:
-    if reply.content_type == "text/html":
-        return CheckpointError("this is not checkpoint data but a web page; use the raw link", path)
-    return CheckpointError("the server ignores Range requests; download the files first", path)
