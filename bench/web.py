@@ -31,6 +31,7 @@ pid nginx.pid;
 events {{}}
 http {{
     access_log off;
+    log_not_found off;
     sendfile on;
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
     uwsgi_temp_path temp; scgi_temp_path temp;

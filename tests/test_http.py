@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import email.utils
+import json
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,9 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.formats.paths import resolve
 from gpuckpt.storage import http, waiting
+from gpuckpt.storage.connect import store_of
 from tests.servers import http_server, new_certificate
 from tests.support import assert_all_same, values
 
@@ -127,6 +130,20 @@ def test_an_expiry_while_opening_is_not_a_change_or_a_missing_file(server, allow
         gpuckpt.load(f"{server.url}/tf/m.index?sig=1")
 
 
+def test_a_token_that_ends_while_opening_does_not_hide_an_index(tmp_path):
+    """Without its index, the first file would pass for the whole model."""
+    homes = {name: f"{name}.safetensors" for name in "ab"}
+    for name, file in homes.items():
+        gpuckpt.save(tmp_path / file, {name: 1})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    with http_server(tmp_path) as server:
+        replies = iter([None])
+        server.faults.intercept = lambda request: next(replies, (401, {}, b""))
+        store, path = store_of(f"{server.url}/a.safetensors?sig=1", None, [])
+        with pytest.raises(CheckpointError, match="the server answers 401"):
+            resolve(path, store)
+
+
 def test_an_expiry_that_only_the_url_shows(server):
     server.faults.intercept = lambda request: (403, {}, b"")
     with pytest.raises(CheckpointError, match="has expired"):
@@ -182,6 +199,12 @@ def test_a_redirect_that_cannot_be_followed(server, location):
     with pytest.raises(CheckpointError, match="redirect's address is not a valid") as caught:
         assert_loads(server)
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_folder_that_is_named_like_a_file(tmp_path):
+    gpuckpt.save(tmp_path / "run.pt" / "model.safetensors", {"w": 1})
+    with http_server(tmp_path) as server:
+        assert gpuckpt.load(f"{server.url}/run.pt")["w"] == 1
 
 
 def test_names_that_need_quoting(tmp_path):
@@ -320,7 +343,7 @@ def test_an_option_that_cannot_be_honoured(server, options, named):
 
 @contextlib.contextmanager
 def stalling(server, is_chosen, on_stall=lambda: None):
-    """Hold back some replies until the block ends. Provides the requests that were let go early."""
+    """Hold back some replies until the block ends. Provides those that were waited out instead."""
     over, early = threading.Event(), []
 
     def stall(request):

@@ -17,6 +17,7 @@ from .web_options import web_options
 
 # Small files, which are fetched with their size.
 _METADATA = (".index", ".json", "checkpoint", ".metadata", "latest")
+_SELDOM_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".pb", ".distcp", ".index", ".json")
 
 
 class _Refusal(NamedTuple):
@@ -42,7 +43,8 @@ class WebStore(RemoteStore):
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if not self._known and not self._url.query and not path.endswith("/"):
             # Resolving the first path may ask about each of these, a round trip at a time.
-            inside = [os.path.join(path, name) for name in self._usual]
+            names = [] if path.endswith(_SELDOM_FOLDERS) else self._usual
+            inside = [os.path.join(path, name) for name in names]
             self.map(self._guess, [path, path + ".index", *inside])
         if not path.endswith("/") and super().kind(path):
             return "file"
@@ -66,7 +68,8 @@ class WebStore(RemoteStore):
                 return
 
     def names_in(self, folder: str) -> list[str]:
-        if folder.endswith((".index", ".json")):
+        # The given path, and any folder on the way to it, may be named like a file.
+        if not f"{self.given}/".startswith(f"{folder}/") and folder.endswith(_SELDOM_FOLDERS):
             return []
         found = self.map(self._info, [os.path.join(folder, name) for name in self._usual])
         return sorted(name for name, info in zip(self._usual, found) if info)
@@ -94,10 +97,7 @@ class WebStore(RemoteStore):
             is_page = reply.status == 200 and reply.is_page
             is_listing = is_page and urlsplit(reply.request.url).path.endswith("/")
             if reply.status in (400, 401, 403) or reply.has_expired:
-                is_usual = reply.status == 403 and not reply.has_expired
-                self._refused[path] = refusal = _Refusal(reply.refusal().cause, is_usual)
-                if self._known.get(path):  # it was there, and has not changed for all we know
-                    raise CheckpointError(refusal.cause, path)
+                self._note_refusal(reply)
                 return None
             if reply.status in (404, 410) or is_listing:
                 return None
@@ -114,6 +114,18 @@ class WebStore(RemoteStore):
 
         wanted = PAGE if path.endswith(_METADATA) else 1
         return self._client.get(path, lambda: self._request(path).for_range(0, wanted), look)
+
+    def _note_refusal(self, reply: Reply) -> None:
+        """Raise unless it may mean that the file is absent."""
+        error = reply.refusal()
+        readable = [path for path, info in self._known.copy().items() if info]
+        if reply.path in readable:
+            raise error
+        is_usual = reply.status == 403 and not reply.has_expired
+        if readable and not is_usual:
+            # If a token has just expired, the files that are yet to be found must not look absent.
+            self.describe(readable[0])
+        self._refused[reply.path] = _Refusal(error.cause, is_usual)
 
     def fetch(self, file: Any, offset: int, buffers: Sequence[Any], size: int) -> None:
         def check(reply: Reply) -> None:
