@@ -1,6 +1,5 @@
 """The one table of element types."""
 
-import contextlib
 import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -31,6 +30,9 @@ class DType:
     @cached_property
     def numpy(self) -> NumpyDType:
         return numpy_dtype(self.held_as or self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)  # types compare by identity, so a copy must be the same one
 
 
 TABLE = (
@@ -70,6 +72,10 @@ TABLE = (
 )
 BY_NAME = {dtype.name: dtype for dtype in TABLE}
 _BY_ENUM = {dtype.enum: dtype for dtype in TABLE if dtype.enum}
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
 
 
 def numpy_dtype(like: npt.DTypeLike) -> NumpyDType:
@@ -126,10 +132,13 @@ def byte_values(dtype: NumpyDType) -> HostArray:
 
 def scalar(value: complex, dtype: NumpyDType) -> HostArray | None:
     """Return `value` as one item of `dtype`, or None if that would do more than round it."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        item = np.array([value], dtype)
-        rounded = "float" in dtype.name or dtype.kind == "c"
-        if np.isfinite(item[0]) == np.isfinite(value) if rounded else item[0] == value:
-            return None if dtype.hasobject else item
-    return None
+    if dtype.hasobject:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            item = np.array([value], dtype)
+            if "float" in dtype.name or dtype.kind == "c":
+                return item if np.isfinite(item[0]) == np.isfinite(value) else None
+            return item if item[0] == value else None
+    except (TypeError, ValueError, OverflowError):
+        return None
