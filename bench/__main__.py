@@ -8,7 +8,18 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from . import chart, features, loads, measure, pretrained, processes, ready, scaling, torch_files
+from . import (
+    chart,
+    features,
+    loads,
+    measure,
+    pretrained,
+    processes,
+    ranks,
+    ready,
+    scaling,
+    torch_files,
+)
 
 # Each suite's parts take a folder and `tiny`, and yield contests.
 CONTESTS = {
@@ -29,7 +40,7 @@ CONTESTS = {
 # These print tables of their own.
 REPORTS = {
     "import": processes.importing,
-    "ranks": processes.resharding,
+    "ranks": ranks.report,
     "scaling": scaling.report,
     "rules": scaling.rules,
 }

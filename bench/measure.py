@@ -49,6 +49,15 @@ def machine() -> str:
     return f"{model[0] if model else platform.machine()}, {CORES} cores"
 
 
+def timed(function: Callable[[], Any]) -> tuple[Timing, Any]:
+    """Call a function once, and also return its result."""
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    resident, start = _status("VmRSS"), time.perf_counter()
+    result = function()
+    seconds = time.perf_counter() - start
+    return Timing(seconds, _status("VmHWM") - resident), result
+
+
 def compare(
     contenders: Contenders, nbytes: int, repeats: int, before: Callable[[], object] = lambda: None
 ) -> dict[str, Timing]:
@@ -65,12 +74,7 @@ def compare(
             ctypes.CDLL(None).malloc_trim(0)
             # A virtual machine gives idle pages back to its host, and they are slow to return.
             np.ones(nbytes + nbytes // 4, np.uint8)
-            Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-            resident, start = _status("VmRSS"), time.perf_counter()
-            result = function()
-            seconds = time.perf_counter() - start
-            runs[name].append(Timing(seconds, _status("VmHWM") - resident))
-            del result
+            runs[name].append(timed(function)[0])
     gc.unfreeze()
     return {
         name: Timing(min(t.seconds for t in timings), max(t.peak_bytes for t in timings))

@@ -1,10 +1,9 @@
-"""Work that takes new processes: the command line, first loads, several ranks and a server."""
+"""Work that takes new processes: the command line, first loads and a server."""
 
 import multiprocessing
 import shutil
 import subprocess
 import sys
-import time
 import urllib.request
 from collections.abc import Iterator
 from functools import partial
@@ -14,8 +13,8 @@ import gpuckpt
 
 from . import peers
 from .features import INPUTS
-from .measure import Contest, compare, digest, duration, print_header, print_row
-from .workloads import Workload, sharded, transformer
+from .measure import Contest, compare, duration, print_header, print_row
+from .workloads import Workload, transformer
 
 _LOOP = """
 import sys, tensorflow as tf
@@ -63,39 +62,6 @@ def importing(folder: Path, tiny: bool, repeats: int) -> None:
     numpy, ours = (timing.seconds for timing in compare(runs, 0, 4 * repeats).values())
     print_header(*lines, "Added", "Target")
     print_row(duration(numpy), duration(ours), duration(ours - numpy), "under 100 ms")
-
-
-def _reshard(workload: Workload, path: Path, repeats: int) -> dict[str, float]:
-    import torch.distributed as dist
-    import torch.distributed.checkpoint as dcp
-
-    state = sharded(workload.tensors(), -1)
-    expected = digest({name: tensor.to_local() for name, tensor in state.items()})
-    loaders = {
-        "gpuckpt": partial(gpuckpt.torch.restore, state, path),
-        "dcp.load": partial(dcp.load, state, checkpoint_id=path),
-    }
-    best = dict.fromkeys(loaders, float("inf"))
-    for name, load in [*loaders.items()] * repeats:
-        parts = {key: tensor.to_local().zero_() for key, tensor in state.items()}
-        dist.barrier()
-        start = time.perf_counter()
-        load()
-        dist.barrier()
-        best[name] = min(best[name], time.perf_counter() - start)
-        if digest(parts) != expected:
-            raise SystemExit(f"{name} gives wrong values")
-    return best
-
-
-def resharding(folder: Path, tiny: bool, repeats: int) -> None:
-    from tests.ranks import on_ranks
-
-    workload = Workload(transformer(18), "dcp").sized(tiny)
-    ours, peer = on_ranks(2, _reshard, workload, workload.write(folder / "in"), repeats)[0].values()
-    print_header("Work", "gpuckpt", "dcp.load", "Speed-up", "Target")
-    title = f"4 ranks' rows into 2 ranks' columns, {workload.nbytes / 1e9:.2f} GB"
-    print_row(title, duration(ours), duration(peer), f"{peer / ours:.2f}x", "1.5x")
 
 
 def _serve(folder: Path, pipe) -> None:

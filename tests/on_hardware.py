@@ -7,7 +7,7 @@ import pytest
 
 _FRAMEWORKS = ("torch", "jax")
 # These spend their time on compilers, benchmarks and CPU ranks. Other files cover what they load.
-_LEFT_OUT = {"test_bench", "test_ci_gpu", "test_dcp", "test_kernel_builds"}
+_LEFT_OUT = {"test_bench", "test_ci_gpu", "test_dcp", "test_exchanging_ranks", "test_kernel_builds"}
 _IMPORTS_JAX = re.compile(r"^\s*(import|from) (gpuckpt\.)?jax\b", re.MULTILINE)
 
 

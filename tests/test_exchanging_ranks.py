@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import re
 import signal
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +14,9 @@ from torch import nn
 
 import gpuckpt
 import gpuckpt.torch
+from bench.measure import timed
 from gpuckpt import Rule
-from gpuckpt.devices.host import HostDevice
+from gpuckpt.devices.host import HOST, HostDevice
 from gpuckpt.storage.files import File
 from gpuckpt.torch import Reader, iterate, ranks, restore
 from tests.ranks import on_ranks, served
@@ -115,6 +115,12 @@ def fetches(url, sent):
         dcp.load(state, storage_reader=Reader(path, group=dist.group.WORLD))
     with counted("iterate", {}) as state:
         state.update(iterate(path, group=dist.group.WORLD, max_bytes=8 << 20))
+    with counted("staged", blank(wholes, line, -1)) as state, pytest.MonkeyPatch.context() as patch:
+        # As NCCL does for a rank whose tensors are on the host, with the CPU for its GPU.
+        wire = ranks._Wire(dist.group.WORLD, range(count), torch.device("cpu"), HOST)
+        patch.setattr(ranks._Ranks, "wire", lambda *arguments: wire)
+        patch.setattr(torch.cuda, "current_stream", lambda gpu: torch.cpu)
+        restore(state, path)
     with counted("off", blank(wholes, line, -1)) as state:
         restore(state, path, exchange=False)
     return found
@@ -243,15 +249,44 @@ def test_a_mesh_exchanges_without_the_rest_of_the_world(found):
         assert share == pytest.approx(0.5, abs=0.1)
 
 
-def extra_memory(path, shape):
-    def status(field):
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+@pytest.mark.parametrize(
+    ("backends", "all_have_gpus", "world", "is_bound", "expected"),
+    [
+        ("cpu:gloo,cuda:gloo", True, 8, False, "gloo"),
+        ("cuda:nccl", False, 4, False, "nccl"),
+        ("cpu:gloo,cuda:nccl", True, 4, False, "nccl"),
+        ("cpu:gloo,cuda:nccl", False, 4, False, "gloo"),
+        ("cuda:nccl", True, 8, True, "nccl"),
+        ("cuda:nccl", True, 8, False, None),
+    ],
+)
+def test_which_backend_carries_a_square_mesh(
+    monkeypatch, backends, all_have_gpus, world, is_bound, expected
+):
+    def group(size):
+        return SimpleNamespace(size=lambda: size, bound_device_id=0 if is_bound else None)
 
+    stand_in = SimpleNamespace(
+        get_rank=lambda: 0,
+        get_backend_config=lambda group: backends,
+        group=SimpleNamespace(WORLD=group(world)),
+    )
+    monkeypatch.setattr(ranks, "dist", stand_in)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    team, gpu = ranks.team_of(None, [group(2), group(2)]), gpuckpt.devices.choose("cuda:1")
+    team.names = [0, 1, 2, 3]
+    wire = team.wire([HOST, gpu], all_have_gpus)
+    assert (wire and (wire.joins_gpus, wire.device)) == {
+        "gloo": (False, HOST),
+        "nccl": (True, gpu),
+        None: None,
+    }[expected]
+
+
+def extra_memory(path, shape):
     state = blank({"w": torch.empty(shape, device="meta")}, mesh_of(3), 1)
-    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    before = status("VmRSS")
-    restore(state, path, exchange=True)
-    extra, part = status("VmHWM") - before, state["w"].to_local()
+    extra = timed(lambda: restore(state, path, exchange=True))[0].peak_bytes
+    part = state["w"].to_local()
     return extra, torch.equal(part, torch.arange(shape[0]).float()[:, None].expand_as(part))
 
 

@@ -1,5 +1,6 @@
 """Real vLLM models on the CPU get the same parameters as from its default loader."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -13,6 +14,7 @@ import transformers
 
 import gpuckpt
 import gpuckpt.torch
+from gpuckpt.devices.host import HostDevice
 
 SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -36,8 +38,8 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def vllm(tmp_path_factory):
+@contextlib.contextmanager
+def worker(folder, rank=0, count=1):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in SETTINGS.items():
             patch.setenv(name, value)
@@ -49,12 +51,18 @@ def vllm(tmp_path_factory):
         importlib.import_module("vllm.model_executor.model_loader")
         plugins.load_general_plugins()
         with config.set_current_vllm_config(config.VllmConfig()):
-            store = f"file://{tmp_path_factory.mktemp('ranks')}/store"
-            distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
+            store = f"file://{folder}/store"
+            distributed.init_distributed_environment(count, rank, store, rank, "gloo")
+            distributed.ensure_model_parallel_initialized(count, 1)
         yield
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def vllm(tmp_path_factory):
+    with worker(tmp_path_factory.mktemp("ranks")):
+        yield
 
 
 def write(folder, family):
@@ -73,7 +81,7 @@ def loader_for(format):
     return get_model_loader(LoadConfig(load_format=format, use_tqdm_on_load=False))
 
 
-def parameters(folder, format):
+def parameters(folder, format, prepare=lambda model: None):
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
@@ -86,6 +94,7 @@ def parameters(folder, format):
         model = loader.create_model(config, config.model_config)
         for parameter in model.parameters():
             parameter.data.fill_(7)  # else memory that the last model left could pass for loaded
+        prepare(model)
         loader.load_weights(model, config.model_config)
     return dict(model.named_parameters())
 
@@ -100,8 +109,8 @@ def streamed(monkeypatch):
     """The names that gpuckpt has read."""
     names, real = [], gpuckpt.torch.iterate
 
-    def iterate(*arguments):
-        for name, tensor in real(*arguments):
+    def iterate(*arguments, **options):
+        for name, tensor in real(*arguments, **options):
             names.append(name)
             yield name, tensor
 
@@ -117,6 +126,43 @@ def test_models_get_the_default_loaders_parameters(tmp_path, family, streamed):
     assert_equal(parameters(tmp_path, "gpuckpt"), parameters(tmp_path, "auto"))
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert sorted(streamed) == sorted(index["weight_map"])
+
+
+def load_in_parallel(rank, folder):
+    from gpuckpt.engine.worker import Worker
+
+    def fail_at_once(model):
+        def load_weights(weights):
+            next(weights)
+            raise ZeroDivisionError
+
+        if rank == 1:
+            model.load_weights = load_weights
+
+    sizes, read = [], Worker._read
+    Worker._read = lambda worker, chunk: sizes.append(chunk.size) or read(worker, chunk)
+    # Tiny files then take several rounds, and both workers read.
+    HostDevice.limits = HostDevice.limits._replace(chunk=4096, round=8192)
+    with worker(folder, rank, 2):
+        for family in ("llama", "mixtral"):
+            sizes.clear()
+            ours = parameters(folder / family, "gpuckpt")
+            assert_equal(ours, parameters(folder / family, "auto"))
+            assert ours["model.layers.0.self_attn.o_proj.weight"].shape == (128, 64)
+            index = json.loads((folder / family / "model.safetensors.index.json").read_text())
+            total = torch.tensor(sum(sizes))
+            torch.distributed.all_reduce(total)
+            assert total == index["metadata"]["total_size"] > 1.5 * sum(sizes)
+        with pytest.raises(ZeroDivisionError if rank else gpuckpt.CheckpointError) as kept:
+            parameters(folder / "llama", "gpuckpt", fail_at_once)
+        torch.distributed.barrier()
+        assert rank or "rank 1 has left its loop" in str(kept.value)
+
+
+def test_tensor_parallel_workers_read_the_files_once_between_them(tmp_path):
+    for family in ("llama", "mixtral"):
+        write(tmp_path / family, family)
+    torch.multiprocessing.spawn(load_in_parallel, (tmp_path,), 2)
 
 
 def weights(folder, format, experts=None, **options):
