@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -99,6 +100,8 @@ def fetches(url, sent):
             model = nn.Sequential(nn.Linear(1028, 2051), nn.Linear(2051, 1030))
         with counted(("fsdp+tp", format), parallel(model, square, {"0": "columns", "1": "rows"})):
             restore(model, path)
+    with counted("from DCP's rows", blank(wholes, line, -1)) as state:
+        restore(state, f"{url}/dcp")
     if count == 4:
         return found
     turned = {name: whole.t().to(torch.bfloat16) for name, whole in wholes.items()}
@@ -204,6 +207,11 @@ def parts_of_the_world(folder):
 def scenarios(folder):
     HostDevice.limits = HostDevice.limits._replace(chunk=1 << 19, round=1 << 20)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    rows = blank(weights(), mesh_of(dist.get_world_size()), 0)
+    restore(rows, folder / "v2")
+    shutil.rmtree(folder / "dcp", ignore_errors=True)
+    dist.barrier()
+    dcp.save(rows, checkpoint_id=folder / "dcp")
     with served(folder) as server:
         fetched = fetches(*server)
     return fetched, failures(folder) if dist.get_world_size() == 3 else parts_of_the_world(folder)

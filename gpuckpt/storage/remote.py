@@ -23,6 +23,7 @@ _R = TypeVar("_R")
 
 REQUESTS = 16  # in flight at once
 PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
+_AROUND = 1 << 12  # what comes with a small read that is close to no earlier one
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
 
 
@@ -147,16 +148,22 @@ class _RemoteFile(File):
             self._store.fetch(self, offset, buffers, size)
 
     def read(self, offset: int, size: int) -> bytes:
-        number, start = divmod(offset, PAGE)
-        if not 0 < size <= PAGE - start or offset + size > self.size or offset < 0:
+        if not 0 < size <= PAGE or offset + size > self.size or offset < 0:
             return super().read(offset, size)
-        if (page := self._pages.get(number)) is None:
-            page = super().read(number * PAGE, min(PAGE, self.size - number * PAGE))
-            with self._lock:
-                self._pages[number] = page
-                if len(self._pages) > 2 * REQUESTS:
-                    del self._pages[next(iter(self._pages))]
-        return page[start : start + size]
+        # Every rank reads the headers between large tensors, and a page of each would add up.
+        ahead = _AROUND
+        for start, page in self._pages.copy().items():
+            if start <= offset and offset + size <= start + len(page):
+                return page[offset - start : offset - start + size]
+            if start <= offset <= start + len(page) + _AROUND:
+                ahead = PAGE
+        start = max(0, offset - _AROUND)
+        page = super().read(start, min(offset + size + ahead, self.size) - start)
+        with self._lock:
+            self._pages[start] = page
+            if len(self._pages) > 2 * REQUESTS:
+                del self._pages[next(iter(self._pages))]
+        return page[offset - start : offset - start + size]
 
     def check_unchanged(self) -> None:
         if _version(self._store.describe(self.path)) != self.version:
