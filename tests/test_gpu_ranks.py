@@ -92,7 +92,7 @@ def test_each_rank_gets_its_share_or_all_fail(tmp_path, pytestconfig, backend, c
 
 
 def sent_to_itself(boxes_on):
-    team, device = team_of(dist.group.WORLD), gpuckpt.devices.choose(boxes_on)
+    team, device = team_of(None, or_all=True), gpuckpt.devices.choose(boxes_on)
     team.meet("start", None)
     wire, sent = team.wire([device], True), torch.arange(256, dtype=torch.uint8)
     wire.reserve(256, 64)

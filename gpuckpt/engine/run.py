@@ -59,7 +59,6 @@ class Run:
         """Allocate the targets and fill them all. `progress` is called on this thread."""
         plan, targets = self._plan, self._targets
         targets.prepare_own()
-
         report = functools.partial(self._report, progress)
 
         # This thread works too, unless that would mean switching it to another GPU.

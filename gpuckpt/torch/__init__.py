@@ -81,7 +81,7 @@ def iterate(
     With a process `group`, all its ranks must make the call and finish the loop. Each reads a share
     of the tensors, and is sent the rest of those that it has named.
     """
-    team = ranks.team_of(group) if ranks.size_of(group) > 1 else None
+    team = ranks.team_of(group)
     with team or contextlib.nullcontext():
         home, cast = tensors.home_of(device), tensors.cast_of(dtype)
         options = max_bytes, verify, allow_overflow, storage_options

@@ -17,21 +17,14 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 _TAG = 0x67636B  # keeps gloo from matching these messages with the program's own
 
 
-def size_of(group: Group) -> int:
-    if group is None:
-        return 1
-    if not isinstance(group, dist.ProcessGroup):  # `new_group` gives the other ranks a number
-        raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
-    return group.size()
-
-
 def team_of(
     group: Group, of_meshes: Sequence["dist.ProcessGroup"] = (), or_all: bool = False
 ) -> Team | None:
     """Return the ranks that make a call together, unless this one makes it alone."""
     if group is not None:
-        size_of(group)
-        return _Ranks([group])
+        if not isinstance(group, dist.ProcessGroup):  # `new_group` gives other ranks a number
+            raise TypeError(f"group must be a process group that this rank is in, not {group!r}")
+        return _Ranks([group]) if group.size() > 1 else None
     if of_meshes:
         return _Ranks(of_meshes)
     if or_all and dist.is_available() and (world := dist.group.WORLD):

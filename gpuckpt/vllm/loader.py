@@ -8,12 +8,23 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+if TYPE_CHECKING:
+    from ..engine.team import Team
+
 Weights = Iterator[tuple[str, Any]]
+
+
+class _Shared(NamedTuple):
+    """The workers that read a model's files between them."""
+
+    group: Any
+    team: "Team"
+    loops: contextlib.ExitStack
 
 
 class Loader(DefaultModelLoader):  # type: ignore[misc]
@@ -22,15 +33,23 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         load_config = copy.copy(load_config)
         load_config.load_format = "auto"
         super().__init__(load_config)
-        self._loading: contextlib.ExitStack | None = None
+        self._shared: _Shared | None = None  # outside `load_weights` a worker may be alone
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        # A model that fails may leave its loop open, and the other workers waiting for this one.
-        try:
-            with contextlib.ExitStack() as self._loading:
+        from ..torch.ranks import team_of
+
+        self._init_ep_weight_filter(model, model_config)
+        team = team_of(group := self._group())
+        if team is None:
+            super().load_weights(model, model_config)
+            return
+        with team:
+            # A model that fails may leave its loop open, and the other workers waiting in theirs.
+            with contextlib.ExitStack() as loops:
+                loops.callback(setattr, self, "_shared", None)
+                self._shared = _Shared(group, team, loops)
                 super().load_weights(model, model_config)
-        finally:
-            self._loading = None
+            team.end()
 
     def _get_weights_iterator(self, source: Any) -> Weights:
         folder, files, is_safetensors, index = self._prepare_weights(
@@ -78,26 +97,25 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
 
         # Opening it by its path would bring in the other shards of its set.
         with Checkpoint(open_catalog(LOCAL, Location("safetensors", file, (file,)))) as checkpoint:
-            device = self._device()
-            weights: Any = iterate(checkpoint, is_wanted, device, group=self._group(device))
-            if self._loading:
-                self._loading.callback(weights.close)
-            yield from weights
+            if (shared := self._shared) is None:
+                yield from iterate(checkpoint, is_wanted, self._device())
+                return
+            shared.team.meet("file", None)  # one may have failed since the last file's end
+            weights: Any = iterate(checkpoint, is_wanted, self._device(), group=shared.group)
+            yield from shared.loops.enter_context(contextlib.closing(weights))
 
-    def _group(self, device: str) -> Any:
+    def _group(self) -> Any:
         """Return the workers that go through the same weights in step with this one, if any do."""
         from vllm.distributed import get_tp_group, model_parallel_is_initialized
 
         from ..torch.tensors import choose_device
 
-        # Outside `load_weights` a worker may be reading alone. With different experts, workers
-        # could reach an exchange and a collective of the model's in different orders.
-        if not self._loading or self.local_expert_ids is not None:
+        # With different experts, workers could reach an exchange and a collective of the model's
+        # in different orders.
+        if self.local_expert_ids is not None or not model_parallel_is_initialized():
             return None
-        if not model_parallel_is_initialized():
-            return None
-        workers = get_tp_group()
-        return workers.device_group if choose_device(device).type == "cuda" else workers.cpu_group
+        workers, on_gpu = get_tp_group(), choose_device(self._device()).type == "cuda"
+        return workers.device_group if on_gpu else workers.cpu_group
 
     def _device(self) -> str:
         """Take the worker's GPU, unless vLLM is to keep weights on the host that may not fit it."""

@@ -1,7 +1,9 @@
 """Real vLLM models on the CPU get the same parameters as from its default loader."""
 
 import contextlib
+import functools
 import importlib
+import itertools
 import json
 import os
 import subprocess
@@ -131,9 +133,9 @@ def test_models_get_the_default_loaders_parameters(tmp_path, family, streamed):
 def load_in_parallel(rank, folder):
     from gpuckpt.engine.worker import Worker
 
-    def fail_at_once(model):
+    def fail_after(count, model):
         def load_weights(weights):
-            next(weights)
+            list(itertools.islice(weights, count))
             raise ZeroDivisionError
 
         if rank == 1:
@@ -153,10 +155,11 @@ def load_in_parallel(rank, folder):
             total = torch.tensor(sum(sizes))
             torch.distributed.all_reduce(total)
             assert total == index["metadata"]["total_size"] > 1.5 * sum(sizes)
-        with pytest.raises(ZeroDivisionError if rank else gpuckpt.CheckpointError) as kept:
-            parameters(folder / "llama", "gpuckpt", fail_at_once)
-        torch.distributed.barrier()
-        assert rank or "rank 1 has left its loop" in str(kept.value)
+        # Within a file, between two, and after the last.
+        for count in (*range(6), None):
+            with pytest.raises(ZeroDivisionError if rank else gpuckpt.CheckpointError) as kept:
+                parameters(folder / "llama", "gpuckpt", functools.partial(fail_after, count))
+            assert rank or str(kept.value).startswith("rank 1 ")
 
 
 def test_tensor_parallel_workers_read_the_files_once_between_them(tmp_path):

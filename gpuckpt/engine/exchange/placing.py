@@ -19,6 +19,8 @@ from .parcels import Incoming
 
 
 class Placer:
+    """Puts what one rank receives into its targets."""
+
     def __init__(
         self,
         draft: Draft,
@@ -44,7 +46,9 @@ class Placer:
             slot_bytes=2 * chunk,
             draft=draft,
         )
-        self._lanes = min(draft.limits.workers, int(moves.source.max(initial=0)) // chunk + 1)
+        batches = int(moves.source.max(initial=0)) // chunk + 1
+        # Within a GPU one lane is enough, and each would take staging memory.
+        self._lanes = min(draft.limits.workers, batches) if wire.device is HOST else 1
         self._sessions = prepare_devices(self._plan, targets, self._lanes, allow_overflow)
 
     def note_streams(self) -> None:
