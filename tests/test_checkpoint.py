@@ -84,7 +84,7 @@ def test_region_as_slice_text(ckpt, expected):
 @pytest.mark.parametrize(
     ("region", "error", "message"),
     [
-        (np.s_[::2], ValueError, "no step"),
+        (np.s_[::0], ValueError, "cannot be 0"),
         (np.s_[48], ValueError, "outside"),
         (np.s_[1, 2, 3], ValueError, "too many axes"),
         ([1, 2], TypeError, "slices and integers"),

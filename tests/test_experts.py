@@ -1,5 +1,6 @@
 """Groups in `into` and `region`, and the hint about a prefix."""
 
+import itertools
 import re
 
 import numpy as np
@@ -71,9 +72,53 @@ def test_a_prefix_is_one_line_whose_rule_works(tmp_path, stored, wanted, head):
     assert [array.item() for array in out.values()] == list(range(len(names)))
 
 
-def test_no_prefix_is_offered_where_two_would_do(tmp_path):
-    gpuckpt.save(
-        tmp_path / "m", {prefix + name: 1.0 for prefix in ("ema.", "model.") for name in BODY}
-    )
-    with pytest.raises(CheckpointError, match="15 problems"):
-        gpuckpt.restore({name: np.zeros(()) for name in BODY}, tmp_path)
+def numbered_and_hint(tmp_path, stored, wanted):
+    gpuckpt.save(tmp_path / "m", {name: float(i) for i, name in enumerate(stored)})
+    out = {name: np.zeros(()) for name in wanted}
+    with pytest.raises(CheckpointError) as caught:
+        gpuckpt.restore(out, tmp_path)
+    assert len(caught.value.problems) == 1
+    return out, str(caught.value)
+
+
+@pytest.mark.parametrize("prefixes", [("ema.", "model."), ("model.", "model.ema.")])
+def test_two_prefixes_are_a_choice(tmp_path, prefixes):
+    stored = [prefix + name for prefix in prefixes for name in BODY]
+    out, hint = numbered_and_hint(tmp_path, stored, BODY)
+    for first, rules in zip(
+        (0, 5), hint.partition("choose one, with ")[2].split(" or "), strict=True
+    ):
+        gpuckpt.restore(out, tmp_path, eval(rules))
+        assert [array.item() for array in out.values()] == list(range(first, first + 5))
+
+
+WRAPPED = {
+    "none": BODY,
+    "layers": ["wte.weight", *(f"{name[:4]}_orig_mod.{name[4:]}" for name in BODY[1:])],
+    "list": [name.replace("h.", "h._checkpoint_wrapped_module.") for name in BODY],
+    "twice": ["module." + re.sub(r"\d\.", r"\g<0>_orig_mod.", name) for name in BODY],
+}
+
+
+@pytest.mark.parametrize(("stored", "wanted"), list(itertools.permutations(WRAPPED, 2)))
+def test_wrappers_further_in_are_one_line_whose_rules_work(tmp_path, stored, wanted):
+    out, hint = numbered_and_hint(tmp_path, WRAPPED[stored], WRAPPED[wanted])
+    gpuckpt.restore(out, tmp_path, eval(f"[{hint.partition('; add ')[2]}]"))
+    assert [array.item() for array in out.values()] == list(range(5))
+
+
+def test_no_rule_is_offered_that_would_take_other_layers_too(tmp_path):
+    gpuckpt.save(tmp_path / "m", dict.fromkeys(BODY, 1.0))
+    out = {name.replace("h.1.", "h.1._orig_mod."): np.zeros(()) for name in BODY}
+    with pytest.raises(CheckpointError, match="4 problems"):
+        gpuckpt.restore(out, tmp_path)
+
+
+def test_without_strict_a_wrong_prefix_is_not_silent(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"model." + name: 1.0 for name in BODY})
+    out = {name: np.zeros(()) for name in BODY}
+    with pytest.warns(UserWarning, match=r"5 destinations are not restored.*prefix 'model.'"):
+        assert gpuckpt.restore(out, tmp_path, strict=False).missing == BODY
+    with pytest.warns(UserWarning, match=r"nothing is restored.*'model.h.0.bias'.*'other'"):
+        gpuckpt.restore({"other": np.zeros(())}, tmp_path, strict=False)
+    assert gpuckpt.restore(out, tmp_path, Rule(r"model\.(wte.*)", r"\1"), strict=False).restored

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from .. import devices, engine, formats
 from ..catalog import Catalog, attempt_each
 from ..catalog.training_state import is_slot
-from ..core import geometry, regions
+from ..core import geometry, lattices, regions
 from ..core.columns import column
 from ..core.dtypes import Array, NumpyDType, cast_target
 from ..core.errors import CheckpointError, MismatchError, releases_on_error
@@ -138,8 +138,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
             if array is not None:
                 return array
         kind, rows, cast = catalog.kind_at(row), column([row]), cast_target(dtype)
-        box, shape = regions.resolve(region, kind.shape)
-        selection = engine.select(catalog, rows, [box]).sound()
+        lattice, shape = regions.resolve(region, kind.shape)
+        selection = engine.select(catalog, rows, [lattices.bounds(lattice)]).sound()
         result_type = (
             cast if cast is not None and is_cast(catalog, rows, cast)[0] else kind.dtype.numpy
         )
@@ -152,7 +152,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             targets = Targets(layouts, only, addresses)
         # An axis that the region indexes with an integer has one index, so any stride will do.
         steps = dict(zip(regions.kept_axes(region, kind.shape), targets.layouts[0].strides))
-        view = View(box, 0, tuple(steps.get(axis, 0) for axis in range(len(box))))
+        view = View.of(lattice, 0, tuple(steps.get(axis, 0) for axis in range(len(lattice))))
         requests = Requests(rows, only, only, [view])
         engine.execute(selection, requests, targets, verify, progress, allow_overflow)
         return targets.results()[0] if out is None else out

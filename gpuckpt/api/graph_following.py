@@ -46,5 +46,6 @@ def graph_for(matches: Matches, kept: Collection[str], verify: bool = True) -> S
 
 
 def _only_renames(rule: Rule) -> bool:
-    steps = (field for field in dataclasses.fields(rule) if field.name not in ("source", "target"))
+    names = "source", "variable", "target"
+    steps = (field for field in dataclasses.fields(rule) if field.name not in names)
     return all(getattr(rule, step.name) is step.default for step in steps)

@@ -17,10 +17,10 @@ from ..core.nesting import empty_branches, flatten
 from ..devices.base import Allocator, Device
 from ..engine import NEW, Progress, Run, Targets
 from ..engine.arrays import describe
-from ..engine.filling import fill
 from ..engine.sharing import SharedChecksums, Team
 from ..mapping.assignment import Assignment
 from ..mapping.feeds import Destinations, Target, Windows, in_file_order, requests_of
+from ..mapping.fills import fill_windows
 from ..mapping.matching import Matches
 from ..mapping.report import Report
 from ..mapping.rules import Rules, as_rules
@@ -130,11 +130,7 @@ def write(
         with team.together() as findings:
             plan = engine.make_plan(draft, shared.shares(needs) if shared else None)
             run = Run(plan, targets, allow_overflow)
-            if len(filled):
-                fill(
-                    targets,
-                    {at: assignment.fills[windows.destination[at]] for at in filled.tolist()},
-                )
+            fill_windows(assignment.fills, windows, targets)
             run.finish(progress)
             findings += shared.findings(run.checksums.shares) if shared else []
         if shared:
@@ -153,9 +149,7 @@ def _bytes_of(catalog: Catalog, requests: engine.Requests) -> int:
     itemsize = column(kind.dtype.numpy.itemsize for kind in tensors.kinds)[
         tensors.kind[requests.tensor]
     ]
-    return int(
-        column(geometry.volume(view.region) for view in requests.views)[requests.view] @ itemsize
-    )
+    return int(column(view.size for view in requests.views)[requests.view] @ itemsize)
 
 
 def _note_touched(error: BaseException, assignment: Assignment, indices: Column) -> None:

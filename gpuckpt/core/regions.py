@@ -1,4 +1,4 @@
-"""Turns a user's region into a box.
+"""Turns a user's region into the indices that it selects.
 
 A region is a numpy index of slices and integers, or the same as text ("[0:8, :]"); TensorFlow's
 slice text ("0,8:-") or a TensorSlice; or an equal part ("part 0 of 3 along axis 1").
@@ -8,7 +8,9 @@ import operator
 import re
 from typing import Any, NamedTuple
 
-from .geometry import Box, Shape, whole
+from . import lattices
+from .geometry import Box, Shape
+from .lattices import Lattice
 
 Region = Any
 
@@ -60,8 +62,8 @@ def parse(region: Region) -> _Part | _Extents | list[Any]:
     items = [] if region is None else list(region) if isinstance(region, tuple) else [region]
     for item in items:
         if isinstance(item, slice):
-            if item.step not in (None, 1):
-                raise ValueError(f"a region is a box, so its slices take no step (got {item.step})")
+            if item.step is not None and operator.index(item.step) == 0:
+                raise ValueError("the step of a region's slice cannot be 0")
         elif item is not Ellipsis and (isinstance(item, bool) or not hasattr(item, "__index__")):
             raise TypeError(f"a region is text, or slices and integers, not {type(item).__name__}")
     return items
@@ -89,13 +91,13 @@ def _parse_item(text: str) -> Any:
     return Ellipsis if text.strip() == "..." else int(text)
 
 
-def resolve(region: Region, shape: Shape) -> tuple[Box, Shape]:
-    """Return the box that a region selects, and the result's shape, in which an int has no axis."""
+def resolve(region: Region, shape: Shape) -> tuple[Lattice, Shape]:
+    """Return what a region selects, and the result's shape, in which an int has no axis."""
     if region is None:
-        return whole(shape), shape
+        return lattices.whole(shape), shape
     items = _items(region, shape)
-    box = tuple(_bounds(item, size) for item, size in zip(items, shape))
-    return box, tuple(b - a for (a, b), item in zip(box, items) if isinstance(item, slice))
+    lattice = tuple(map(_indices, items, shape))
+    return lattice, tuple(len(own) for own, item in zip(lattice, items) if isinstance(item, slice))
 
 
 def kept_axes(region: Region, shape: Shape) -> list[int]:
@@ -129,14 +131,15 @@ def _as_index(parsed: _Part | _Extents | list[Any], shape: Shape) -> list[Any]:
     return parsed
 
 
-def _bounds(item: Any, size: int) -> tuple[int, int]:
+def _indices(item: Any, size: int) -> range:
     if isinstance(item, slice):
-        start, stop, _ = item.indices(size)
-        return start, max(start, stop)
+        indices = range(size)[item]
+        # A step that is never taken could be too large for a stride.
+        return indices if len(indices) > 1 else lattices.ascending(indices)
     index = operator.index(item)
     if not -size <= index < size:
         raise ValueError(f"index {index} is outside an axis of size {size}")
-    return index % size, index % size + 1
+    return range(index % size, index % size + 1)
 
 
 def smallest_shape(region: Region, shape: Shape) -> Shape:
@@ -150,19 +153,31 @@ def smallest_shape(region: Region, shape: Shape) -> Shape:
     indices = sum(item is not Ellipsis and not isinstance(item, slice) for item in parsed)
     sizes, least = iter(shape), []
     for item in _items(region, (1,) * (len(shape) + indices)):
-        start, stop = (item.start or 0, item.stop or 0) if isinstance(item, slice) else (item, 0)
-        if start < 0 or stop < 0:
+        count = next(sizes) if isinstance(item, slice) else 1
+        item = item if isinstance(item, slice) else slice(item, None)
+        skips_from_end = item.start is None and (item.step or 1) < -1
+        if skips_from_end or min(item.start or 0, item.stop or 0) < 0:
             raise ValueError("a region cannot count from the end of a shape that is not known")
-        least.append(max(stop, start + (next(sizes) if isinstance(item, slice) else 1)))
+        low, high = _ends(item)
+        length = max(0, (count - 1) * abs(item.step or 1) + 1)
+        least.append(max(high, low + length))
     return tuple(least)
 
 
-def first_corner(region: Region, rank: int) -> Shape:
-    """Return where a region starts on each axis, as far as that is known without a shape."""
+def stated_bounds(region: Region, rank: int) -> Box:
+    """Return where a region starts and stops, with 0 for whatever depends on the shape."""
     parsed = parse(region)
     if isinstance(parsed, _Part):
-        return (0,) * rank
+        return ((0, 0),) * rank
     if isinstance(parsed, _Extents):
-        return tuple(start for start, _ in parsed.extents)
+        return tuple((start, max(0, start + length)) for start, length in parsed.extents)
     items = _items(region, (1,) * rank)
-    return tuple(item.start or 0 if isinstance(item, slice) else item for item in items)
+    return tuple(_ends(i if isinstance(i, slice) else slice(i, i + 1)) for i in items)
+
+
+def _ends(item: slice) -> tuple[int, int]:
+    """Return a slice's lower and upper bound, or 0 for one that is open or counts from the end."""
+    if (item.step or 1) > 0:
+        return max(0, item.start or 0), max(0, item.stop or 0)
+    low, high = (0 if end is None else max(0, end + 1) for end in (item.stop, item.start))
+    return low, high

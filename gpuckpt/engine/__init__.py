@@ -41,6 +41,7 @@ __all__ = [
     "execute",
     "make_plan",
     "read_alone",
+    "read_whole",
     "select",
     "streamed",
 ]
@@ -56,8 +57,8 @@ def draft(
     return Draft(selection, requests, targets, verify, scales)
 
 
-def _read_scales(catalog: Catalog, scale: Column, verify: bool) -> Scales:
-    rows = np.unique(scale[scale >= 0])
+def read_whole(catalog: Catalog, rows: Column, verify: bool) -> list[Any]:
+    """Return tensors that a plan depends on, as they are stored, on the host."""
     selection = select(catalog, rows).sound()
     groups, kind = distinct(catalog.tensors.kind[rows])
     kinds = [catalog.tensors.kinds[number] for (number,) in groups]
@@ -65,8 +66,14 @@ def _read_scales(catalog: Catalog, scale: Column, verify: bool) -> Scales:
     targets = Targets(layouts, kind)
     requests = Requests(rows, np.arange(len(rows)), kind, list(map(View.filling, layouts)))
     execute(selection, requests, targets, verify)
-    values = np.concatenate(targets.results(), axis=None, dtype=np.float32, casting="unsafe")
-    sizes = column(geometry.volume(geometry.whole(each.shape)) for each in kinds)[kind]
+    return targets.results()
+
+
+def _read_scales(catalog: Catalog, scale: Column, verify: bool) -> Scales:
+    rows = np.unique(scale[scale >= 0])
+    arrays = read_whole(catalog, rows, verify)
+    values = np.concatenate(arrays, axis=None, dtype=np.float32, casting="unsafe")
+    sizes = column(array.size for array in arrays)
     return Scales(values, (sizes.cumsum() - sizes)[rows.searchsorted(scale)])
 
 

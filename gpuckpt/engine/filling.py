@@ -1,10 +1,12 @@
-"""Sets every element of some targets, as a copy from a source whose strides are 0."""
+"""Sets parts of targets to constants, as a copy from a source whose strides are 0."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..catalog import Catalog, Extent, Form, Kind, Piece, Tensors
+from ..core import geometry
 from ..core.columns import column
 from ..core.dtypes import HostArray, from_numpy
 from ..storage.files import MemoryFile
@@ -12,6 +14,12 @@ from . import execute
 from .requests import Requests, View
 from .select import select
 from .targets import Targets
+
+
+class Constant(NamedTuple):
+    target: int
+    view: View  # its region starts at the origin
+    item: HostArray  # one, of the target's dtype
 
 
 class _Constants(Catalog):
@@ -31,11 +39,15 @@ class _Constants(Catalog):
         return Piece(Extent(self.files[0], start, stop - start), 0, stop - start, still)
 
 
-def fill(targets: Targets, items: Mapping[int, HostArray]) -> None:
-    """`items` has one item of its own dtype for each target that is to be filled."""
-    filled = column(items)
-    layouts = [targets.layouts[kind] for kind in targets.kind[filled].tolist()]
-    kinds = [Kind.whole(layout.shape, from_numpy(layout.dtype)) for layout in layouts]
-    rows = np.arange(len(items))
-    requests = Requests(rows, filled, rows, list(map(View.filling, layouts)))
-    execute(select(_Constants(kinds, list(items.values())), rows), requests, targets, False)
+def fill(targets: Targets, constants: Sequence[Constant]) -> None:
+    """No two of the constants may write the same element."""
+    if not constants:
+        return
+    views, items = [each.view for each in constants], [each.item for each in constants]
+    kinds = [
+        Kind.whole(geometry.shape_of(view.region), from_numpy(item.dtype))
+        for view, item in zip(views, items)
+    ]
+    rows = np.arange(len(constants))
+    requests = Requests(rows, column(each.target for each in constants), rows, views)
+    execute(select(_Constants(kinds, items), rows), requests, targets, False)

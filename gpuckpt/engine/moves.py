@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..catalog import UNCHECKED, Extent, Form, Kind, Places
-from ..core import geometry
+from ..core import geometry, lattices
 from ..core.columns import Column, Table, column, distinct, filled, ranked, spread
 from ..core.geometry import Box
 from ..devices import HOST, patterns
@@ -100,6 +100,8 @@ class Draft:
         for kind_number, view_number in groups:
             kind, view = described.kinds[kind_number], requests.views[view_number]
             touched = kind.tiling.touching(view.region)
+            if view.steps:  # they may pass over a whole slice
+                touched = [index for index in touched if _takes_from(view, kind.boxes[index])]
             self._cuts += [(kind, kind.boxes[index], view) for index in touched]
             indices += touched
             counts.append(len(touched))
@@ -168,21 +170,21 @@ class Draft:
         """Return the copy that a view takes from the slice at `box`, or the few if it scales."""
         stored = kind.dtype.numpy
         strides = form.strides or geometry.row_major(geometry.shape_of(box), stored.itemsize)
-        source, target, axes = 0, view.offset, []
-        for index, ((first, last), (low, high)) in enumerate(zip(box, view.region)):
-            start, stop, first_row = max(first, low), min(last, high), None
-            source += (start - first) * strides[index]
+        source, target, axes, taken = 0, view.offset, [], []
+        for index, ((first, last), indices) in enumerate(zip(box, view.lattice)):
+            inside, first_row = lattices.between(indices, first, last), None
+            taken.append(indices[inside.start : inside.stop])
+            source += (indices[inside.start] - first) * strides[index]
             if view.remap and view.remap.axis == index:
-                first_row = self._first_row(view.remap) + start - low
+                first_row = self._first_row(view.remap) + inside.start
             else:
-                target += (start - low) * view.strides[index]
-            axes.append(Axis(stop - start, strides[index], view.strides[index], first_row))
+                target += inside.start * view.strides[index]
+            stride = indices.step * strides[index]
+            axes.append(Axis(len(inside), stride, view.strides[index], first_row))
         if view.block is None:
             return [Part(source, target, patterns.pattern_of(tuple(axes), stored, layout.dtype))]
         parts = []
-        for run in in_blocks(
-            axes, geometry.intersect(box, view.region) or (), kind.shape, view.block
-        ):
+        for run in in_blocks(axes, tuple(taken), kind.shape, view.block):
             pattern = patterns.pattern_of(run.axes, stored, layout.dtype, run.scale)
             parts.append(Part(source + run.source, target + run.target, pattern))
         return parts
@@ -236,3 +238,7 @@ class Draft:
         """Return the names of the tensors that take from an extent."""
         uses, listing = self.uses, self.selection.catalog.listing
         return sorted({listing[row] for row in uses.tensor[uses.extent == extent].tolist()})
+
+
+def _takes_from(view: View, box: Box) -> bool:
+    return all(lattices.between(indices, *bounds) for indices, bounds in zip(view.lattice, box))

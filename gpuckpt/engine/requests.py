@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core import geometry
+from ..core import geometry, lattices
 from ..core.columns import Column
 from ..core.dtypes import HostArray
 from ..core.geometry import Box, Shape
+from ..core.lattices import Lattice
 from .targets import Layout
 
 
@@ -29,6 +30,37 @@ class View(NamedTuple):
     # To dequantise: the size of a block along each axis of the tensor. Blocks at the ends may be
     # partial, and the request's scale tensor has a value for each, in row-major order.
     block: Shape | None = None
+    # To take only every nth index of the region. `strides` and `remap` count those that are taken.
+    steps: Shape | None = None
+
+    @classmethod
+    def of(
+        cls, lattice: Lattice, offset: int, strides: Shape, remap: Remap | None = None
+    ) -> "View":
+        """Files are read forwards, so an axis that runs backwards does so in the target."""
+        turned = list(strides)
+        for axis, indices in enumerate(lattice):
+            if indices.step > 0:
+                continue
+            if remap and remap.axis == axis:
+                remap = Remap(axis, remap.rows[::-1])
+            else:
+                offset += (len(indices) - 1) * strides[axis]
+                turned[axis] = -strides[axis]
+        steps = tuple(abs(indices.step) if len(indices) > 1 else 1 for indices in lattice)
+        has_steps = any(step > 1 for step in steps)
+        region = lattices.bounds(lattice)
+        return cls(region, offset, tuple(turned), remap, steps=steps if has_steps else None)
+
+    @property
+    def lattice(self) -> Lattice:
+        """The indices that it takes."""
+        steps = self.steps or (1,) * len(self.region)
+        return tuple(range(start, stop, step) for (start, stop), step in zip(self.region, steps))
+
+    @property
+    def size(self) -> int:
+        return lattices.volume(self.lattice) if self.steps else geometry.volume(self.region)
 
     @classmethod
     def filling(cls, layout: Layout) -> "View":

@@ -5,15 +5,17 @@ array, and no device has to divide.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core import geometry
+from ..core import geometry, lattices
 from ..core.columns import Column, filled
 from ..core.dtypes import HostArray
-from ..core.geometry import Box, Shape
+from ..core.geometry import Shape
+from ..core.lattices import Lattice
 from ..devices.patterns import Axis
 
 
@@ -40,10 +42,12 @@ def grid_of(shape: Shape, block: Shape) -> Shape:
     return tuple(-(-size // side) for size, side in zip(shape, block))
 
 
-def in_blocks(axes: Sequence[Axis], box: Box, shape: Shape, block: Shape) -> Iterator[Blocked]:
-    """Cut the copy of a box of a tensor where it starts or stops within a block."""
+def in_blocks(
+    axes: Sequence[Axis], taken: Lattice, shape: Shape, block: Shape
+) -> Iterator[Blocked]:
+    """Cut the copy of some elements of a tensor where it starts or stops within a block."""
     steps = geometry.row_major(grid_of(shape, block), 1)
-    for runs in itertools.product(*map(_runs, axes, box, block, steps)):
+    for runs in itertools.product(*map(_runs, axes, taken, block, steps)):
         yield Blocked(
             sum(run.source for run in runs),
             sum(run.target for run in runs),
@@ -52,16 +56,24 @@ def in_blocks(axes: Sequence[Axis], box: Box, shape: Shape, block: Shape) -> Ite
         )
 
 
-def _runs(axis: Axis, bounds: tuple[int, int], side: int, step: int) -> Iterator[Blocked]:
-    """Yield the rest of a block, the whole blocks, and the start of one more."""
-    start, stop = bounds
-    at = start
-    while at < stop:
-        length = min(side - at % side, stop - at)
-        count = (stop - at) // side if length == side else 1
-        blocks = Axis(count, side * axis.source, side * axis.target, scale=step)
-        axes = blocks, Axis(length, axis.source, axis.target)
-        yield Blocked(
-            (at - start) * axis.source, (at - start) * axis.target, at // side * step, axes
-        )
-        at += count * length
+def _runs(axis: Axis, indices: range, side: int, step: int) -> Iterator[Blocked]:
+    """Yield the rest of a block, the whole blocks, and the start of one more.
+
+    A step that does not divide the block meets several blocks in different places before it
+    repeats itself. Each of those is a run.
+    """
+    period = side // math.gcd(side, indices.step)  # in elements
+    scale_stride = period * indices.step // side * step
+    at = 0
+    while at < len(indices):
+        begins_block = indices[at] % side < indices.step
+        count = (len(indices) - at) // period if begins_block else 0
+        periods = Axis(count or 1, period * axis.source, period * axis.target, scale=scale_stride)
+        stop = at + (period if count else 1)
+        while at < stop:
+            block = indices[at] // side
+            length = len(lattices.between(indices, indices[at], (block + 1) * side))
+            axes = periods, Axis(length, axis.source, axis.target)
+            yield Blocked(at * axis.source, at * axis.target, block * step, axes)
+            at += length
+        at += (periods.size - 1) * period

@@ -67,7 +67,7 @@ class Tree:
         ]
         addresses = np.full_like(kind, NEW)
         self._started: dict[int, Any] = {}
-        partial = assignment.uncovered - assignment.fills.keys()
+        partial = assignment.keeping
         for at, shard in enumerate(self._shards if partial else ()):
             if shard.leaf in partial and not is_blank[shard.leaf]:
                 self._started[at], addresses[at] = self._own_values(shard, layouts[kind[at]])

@@ -5,16 +5,19 @@ A destination that one source fills exactly needs no thought of its own, and nea
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..core import lattices
 from ..core.columns import Column, changes, column
-from ..core.dtypes import HostArray, from_numpy, scalar
-from ..core.errors import CheckpointError, MismatchError
+from ..core.dtypes import from_numpy
+from ..core.errors import CheckpointError, MismatchError, listed, printable
 from . import coverage, partitions, ties
 from .feeds import Destinations, Feeds, Way
+from .fills import Fill, fill_of
 from .matching import Matches
 from .report import Report
 from .routing import Routing
@@ -41,8 +44,9 @@ class Assignment:
         however the graph looks them up.
         """
         self.catalog, self.destinations, self.report = matches.catalog, destinations, Report()
-        self.fills: dict[int, HostArray] = {}
-        self.uncovered: set[int] = set()  # the destinations that their sources do not fill
+        self.fills: dict[int, list[Fill]] = {}
+        self.keeping: set[int] = set()  # the destinations that keep some of their values
+        self._uncovered: set[int] = set()  # those that their sources do not fill
         routing = Routing(matches, destinations, self.report)
         self.selection, self.ways = routing.selection, routing.ways
         self._problems = [*(self.catalog.damage if whole else ()), *routing.problems]
@@ -64,6 +68,22 @@ class Assignment:
         self._check_row_order(routing.feeds, in_stored_order)
         if problems := self._problems + (self._lapses + matches.idle() if strict else []):
             raise CheckpointError.of(problems, self.catalog.path)
+        if not strict:
+            self._warn_of_names(routing.hint)
+
+    def _warn_of_names(self, hint: str) -> None:
+        """`strict=False` promises to go on, but is seldom meant to excuse most of a model."""
+        report = self.report
+        if hint:
+            cause = f"{len(report.missing):,} destinations are not restored, as {hint}"
+        elif report.missing and report.unused and not report.restored:
+            cause = (
+                f"nothing is restored, as none of its names ({listed(report.unused, most=3)}) "
+                f"is one of the destination's ({listed(report.missing, most=3)})"
+            )
+        else:
+            return
+        warnings.warn(printable(f"{self.catalog.path}: {cause}"), stacklevel=1)
 
     @functools.cached_property
     def written(self) -> Column:
@@ -86,6 +106,8 @@ class Assignment:
             [way.route.size == math.prod(way.target.shape) for way in self.ways] + [False]
         )
         is_simple = (np.diff(edges) == 1) & is_exact[np.append(feeds.way, -1)[edges[:-1]]]
+        self._fill_regions(matches, failed)
+        is_simple[list(self.fills)] = False
         is_kept = np.ones(len(feeds), bool)
         judge = functools.cache(self._judge)
         gaps: dict[int, tuple[list[Way], list[Rule]]] = {}
@@ -112,11 +134,48 @@ class Assignment:
                 differ = " (tied weights, with different values)" if len(spellings) > 1 else ""
                 name = self.destinations.names[index]
                 self._problem(f"'{a}' and '{b}' go to the same place in '{name}'{differ}")
+            elif self._fills_clash(index, feeds.take(kept_rows)):
+                continue
             elif not numbers or size < math.prod(self.destinations.target(index).shape):
                 rules = [self.ways[way].route.rule for way in feeds.way[own].tolist()]
                 gaps[index] = [self.ways[way] for way in numbers], rules
         self._leave_uncovered(gaps, matches)
         return feeds.take(is_kept)
+
+    def _fill_regions(self, matches: Matches, failed: set[int]) -> None:
+        """Apply the rules that fill a region, and add to `failed` where they do not fit."""
+        names = self.destinations.names
+        by_name, rules = matches.region_fills(names), dict[int, list[Rule]]()
+        for index, name in enumerate(names if by_name else ()):
+            if name in by_name:
+                rules.setdefault(self.destinations.first.item(index), []).extend(by_name[name])
+        for index, own in rules.items():
+            if not all(self._add_fill(index, rule) for rule in dict.fromkeys(own)):
+                failed.add(index)
+
+    def _add_fill(self, index: int, rule: Rule) -> bool:
+        try:
+            fill = fill_of(rule, self.destinations.names[index], self.destinations.target(index))
+        except MismatchError as error:
+            self._problems.append(error.detached())
+            return False
+        self.fills.setdefault(index, []).append(fill)
+        return True
+
+    def _fills_clash(self, index: int, feeds: Feeds) -> bool:
+        """Report a filled region that something else writes too. The feeds do not clash."""
+        if index not in self.fills:
+            return False
+        writers = [*(self.ways[way].route for way in feeds.way.tolist()), *self.fills[index]]
+        if (clash := ties.clash(writers)) is None:
+            return False
+        first, second = clash
+        other = "another fill"
+        if first < len(feeds):
+            other = f"'{self.catalog.listing[feeds.source[first]]}'"
+        where, name = lattices.describe(writers[second].place), self.destinations.names[index]
+        self._problem(f"{other} and the fill of {where} go to the same place in '{name}'")
+        return True
 
     def _judge(self, ways: Sequence[int]) -> tuple[tuple[int, int] | None, int]:
         """Return two of a destination's feeds that clash, and how many elements they all write."""
@@ -127,7 +186,14 @@ class Assignment:
         self, gaps: dict[int, tuple[list[Way], list[Rule]]], matches: Matches
     ) -> None:
         """Decide about the elements that feeds do not write, given those feeds and their rules."""
-        self.uncovered = set(gaps)
+        self._uncovered = set(gaps)
+        for index in sorted(gaps.keys() & self.fills.keys()):
+            ways, _ = gaps[index]
+            size = sum(way.route.size for way in ways)
+            size += sum(lattices.volume(fill.place) for fill in self.fills[index])
+            if size == math.prod(self.destinations.target(index).shape):
+                del gaps[index]
+                self.report.missing += () if ways else self.names_of(index)
         unexplained = [
             index
             for index, (_, rules) in gaps.items()
@@ -147,21 +213,24 @@ class Assignment:
     def _leave(self, index: int, ways: list[Way], rules: list[Rule]) -> None:
         name, target = self.destinations.names[index], self.destinations.target(index)
         is_meant, has_elements = bool(rules), 0 not in target.shape
-        fills = {repr(rule.fill): rule.fill for rule in rules if rule.fill is not None}
+        fills = {repr(rule.fill): rule for rule in rules if rule.fill is not None}
         places = [way.route.place for way in ways]
+        places += (fill.place for fill in self.fills.get(index, ()))
+        if not fills:
+            self.keeping.add(index)
         if has_elements and fills:
-            self._set_fill(index, list(fills.values()))
+            self._set_background(index, list(fills.values()))
         elif has_elements and target.blank and target.unsaved and not ways:
             self._problem(coverage.uncomputed(name))
         elif has_elements and target.blank:
             self._problem(coverage.valueless(name, target.shape, places, is_meant))
             self._unfilled[index] = self._problems[-1]
-        elif ways and not is_meant:
+        elif places and not is_meant:
             self._lapses.append(MismatchError(coverage.partly_filled(name, target.shape, places)))
         elif not is_meant and not target.optional:
             self._lapses.append(MismatchError(f"nothing fills '{name}'"))
             self._unfilled[index] = self._lapses[-1]
-        if not ways and (fills or not target.optional):
+        if not ways and (fills or places or not target.optional):
             self.report.missing += self.names_of(index)
         elif not ways and target.unsaved:
             self.report.unsaved += self.names_of(index)
@@ -177,14 +246,11 @@ class Assignment:
         if strict:  # else that line is not raised
             self._problems = [error for error in self._problems if error not in covered]
 
-    def _set_fill(self, index: int, fills: list[complex]) -> None:
-        name, dtype = self.destinations.names[index], self.destinations.target(index).dtype
-        if any(fill != fills[0] for fill in fills[1:]):
-            self._problem(f"the rules for '{name}' give different fills")
-        elif (value := scalar(fills[0], dtype)) is None:
-            self._problem(f"fill={fills[0]} is not a value of '{name}', which is {dtype}")
+    def _set_background(self, index: int, rules: list[Rule]) -> None:
+        if any(rule.fill != rules[0].fill for rule in rules[1:]):
+            self._problem(f"the rules for '{self.destinations.names[index]}' give different fills")
         else:
-            self.fills[index] = value
+            self._add_fill(index, rules[0])
 
     def _record(self) -> None:
         """Put the feeds into the report."""
@@ -208,7 +274,7 @@ class Assignment:
         report.tokens = noted(list(map(_tokens_of, ways)))
         resized = noted([way.route.size != math.prod(way.route.shape) for way in ways])
         resized |= {
-            names[index]: True for index in self.uncovered if names[index] in report.restored
+            names[index]: True for index in self._uncovered if names[index] in report.restored
         }
         for first, *others in map(self.names_of, self._ties):
             for field in (report.restored, report.cast, report.tokens, resized):

@@ -18,6 +18,7 @@ from ..devices import HOST
 from ..engine import Layout, Targets
 from .assignment import Assignment
 from .feeds import Destinations, Target, Way, Windows, requests_of
+from .fills import fill_windows
 from .matching import Matches
 from .outcomes import outcomes_of
 from .partitions import even_cuts, row_cuts
@@ -94,9 +95,8 @@ class Contents:
         assignment, targets = self._assignment, Targets(layouts, kind)
         targets.allocate(targets.blocks)
         held = dict(zip(batch.tolist(), targets.results()))
-        for filled in held.keys() & assignment.fills.keys():
-            held[filled][...] = assignment.fills[filled][0]
         windows = Windows(batch, kind, np.full_like(batch, engine.NEW), boxes, layouts)
+        fill_windows(assignment.fills, windows, targets)
         requests = requests_of(assignment.feeds, assignment.ways, windows)
         plan = engine.execute(
             assignment.selection, requests, targets, self._unverified, None, self._allow_overflow
@@ -125,10 +125,9 @@ def _keeps_rows(partitions: Mapping[str, Sequence[int]] | None, name: str, way: 
     counts = partitions.get(name, ())
     if not isinstance(counts, Sized) or not len(counts) == len(shape) > 0:
         return False
-    all_rows = (0, kind.shape[0])
     return (
-        route.region[0] == route.place[0] == all_rows
-        and route.order[0] == 0
+        route.cut.region[0] == route.place[0] == range(kind.shape[0])
+        and (route.cut.order[0], route.cut.split[0]) == (0, kind.shape[0])
         and (route.rows is None or route.axis != 0)
         and shape[0] == kind.shape[0]
         and counts[0] == len(cuts := row_cuts(kind))

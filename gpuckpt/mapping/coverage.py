@@ -1,44 +1,64 @@
-"""Finds what some boxes leave uncovered, and words that for a destination."""
+"""Finds what some lattices leave uncovered, and words that for a destination."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from ..core import geometry
-from ..core.geometry import Box, Shape
+from ..core import lattices
+from ..core.geometry import Shape
+from ..core.lattices import Lattice
 
 
 @lru_cache(maxsize=256)  # a model's layers are cut alike
-def gap(region: Box, boxes: tuple[Box, ...]) -> Box | None:
-    """Return a part of `region` that none of the boxes touches. They may overlap."""
-    pending = [(region, list(boxes))] if geometry.volume(region) else []
-    while pending:
-        part, near = pending.pop()
-        inside = [shared for box in near if (shared := geometry.intersect(box, part)) is not None]
-        if not inside:
-            return part
-        if part not in inside:
-            pending += [(half, inside) for half in reversed(_halves(part, inside))]
+def gap(shape: Shape, covers: tuple[Lattice, ...]) -> Lattice | None:
+    """Return some elements of a shape that none of the covers has. They may overlap."""
+    return None if 0 in shape else _gap_in(lattices.whole(shape), covers)
+
+
+def _gap_in(part: Lattice, near: Sequence[Lattice]) -> Lattice | None:
+    inside = [shared for each in near if (shared := lattices.intersect(each, part)) is not None]
+    if not inside:
+        return part
+    if part not in inside:
+        for axis, indices in _pieces(part, inside):
+            if (found := _gap_in((*part[:axis], indices, *part[axis + 1 :]), inside)) is not None:
+                return found
     return None
 
 
-def _halves(region: Box, boxes: Sequence[Box]) -> list[Box]:
-    """Cut a region at the middle one of the boxes' edges, on the first axis that has any."""
-    for axis, (start, stop) in enumerate(region):
-        if edges := sorted({edge for box in boxes for edge in box[axis]} - {start, stop}):
+def _pieces(part: Lattice, inside: Sequence[Lattice]) -> Iterator[tuple[int, range]]:
+    """Cut one axis: at the middle one of the covers' edges, or if there are none, by a step."""
+    for axis, indices in enumerate(part):
+        if edges := sorted({edge for each in inside for edge in _edges(each[axis], indices)}):
             middle = edges[len(edges) // 2]
-            before, after = region[:axis], region[axis + 1 :]
-            return [(*before, half, *after) for half in [(start, middle), (middle, stop)]]
-    return []
+            yield from [(axis, indices[:middle]), (axis, indices[middle:])]
+            return
+    count, axis = min(
+        (own.step // part[axis].step, axis)
+        for each in inside
+        for axis, own in enumerate(each)
+        if own != part[axis]
+    )
+    for first in range(count):
+        yield axis, part[axis][first::count]
 
 
-def partly_filled(name: str, shape: Shape, places: Sequence[Box]) -> str:
+def _edges(own: range, indices: range) -> Iterator[int]:
+    """Yield the positions in `indices` where `own` begins and ends, if it could have gone on."""
+    step = own.step if len(own) > 1 else indices.step
+    if own[0] - step >= indices[0]:
+        yield indices.index(own[0])
+    if own[-1] + step <= indices[-1]:
+        yield indices.index(own[-1]) + 1
+
+
+def partly_filled(name: str, shape: Shape, places: Sequence[Lattice]) -> str:
     return (
         f"'{name}' is filled only in part: {_lack(shape, places)}; if that part is new, say so "
         "with a rule without a source, or with fill="
     )
 
 
-def valueless(name: str, shape: Shape, places: Sequence[Box], is_meant: bool) -> str:
+def valueless(name: str, shape: Shape, places: Sequence[Lattice], is_meant: bool) -> str:
     """For a destination with no values to keep. `is_meant` says that a rule leaves the gap."""
     cover = "its sources cover only a part" if places else "it has no source"
     if is_meant:
@@ -58,6 +78,6 @@ def uncomputed(name: str) -> str:
     )
 
 
-def _lack(shape: Shape, places: Sequence[Box]) -> str:
-    where = geometry.describe(gap(geometry.whole(shape), tuple(places)) or ())
+def _lack(shape: Shape, places: Sequence[Lattice]) -> str:
+    where = lattices.describe(gap(shape, tuple(places)) or ())
     return f"nothing fills {where} of shape {list(shape)}, so a tensor or a rule is lacking"

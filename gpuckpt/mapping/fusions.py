@@ -39,7 +39,7 @@ class Fusions:
             reach = self._reach[rule]
             if len(reach) != len(shape):
                 continue
-            for axis, start in enumerate(regions.first_corner(rule.into, len(shape))):
+            for axis, (start, _) in enumerate(regions.stated_bounds(rule.into, len(shape))):
                 if start >= shape[axis]:
                     sizes[axis] = max(sizes[axis], reach[axis])
         return tuple(sizes)

@@ -1,16 +1,19 @@
 """Applies rules to a checkpoint's names. This is the only place where they are matched."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ..catalog import Catalog
 from ..core.columns import Column, column, filled, numbered
-from ..core.errors import CheckpointError, MismatchError
+from ..core.errors import CheckpointError, MismatchError, listed, suggest
+from . import stored_tokens
 from .name_index import NameIndex
 from .rules import Rule
 from .templates import Template, has_groups, spare_axis
@@ -48,7 +51,8 @@ class Matches:
         names = catalog.listing
         self.skipped = [row for row, name in enumerate(names) if skip(name)] if skip else []
         self._idle = dict.fromkeys(rules)
-        self._sourceless = [rule for rule in rules if rule.source is None]
+        self.sourceless = [rule for rule in rules if not rule.has_source]
+        self.vocabularies: set[int] = set()  # the rows of the tensors that rules take tokens from
         self._rest_dropped: dict[int, Rule] = {}
         is_free, is_open = bytearray(b"\1") * len(names), bytearray(b"\1") * len(names)
         for row in self.skipped:
@@ -57,8 +61,11 @@ class Matches:
         self._sources: list[int] = []
         self._numbers: list[int] = []
         self._scales: dict[int, str] = {}  # by match
-        search = _Search(names, len(rules))
-        for rule in (rule for rule in rules if rule.source is not None):
+        by_name, by_variable = _Search(names, len(rules)), None
+        for rule in filter(attrgetter("has_source"), rules):
+            search = by_name
+            if rule.variable is not None:
+                search = by_variable = by_variable or _Search(self._variables, len(rules))
             # A name that region rules have cut stays open to more of them, and to one that drops.
             takes_cut = rule.region is not None or rule.drop
             rows, found = search.matches(rule, (is_open if takes_cut else is_free).__getitem__)
@@ -67,11 +74,20 @@ class Matches:
                     if not is_free[row]:
                         self._rest_dropped.setdefault(row, rule)
                 rows = [row for row in rows if is_free[row]]
+            elif rule.variable is not None:
+                self._check_unshared(rule, rows)
+            if not rows:
+                continue
+            self._idle.pop(rule, None)
+            if rule.vocab is not None and rule.vocab.is_stored:
+                # Beside rows that have moved, their old tokens would be wrong.
+                for row in stored_tokens.rows_of(catalog, rule.vocab.old):
+                    self.skipped += [row] if is_free[row] else []
+                    is_free[row] = is_open[row] = False
+                rule, rows, found = self._with_tokens(rule, rows, found)
             for row in rows:
                 is_free[row], is_open[row] = False, rule.region is not None
-            if rows:
-                self._idle.pop(rule, None)
-                self._add(rule, rows, found)
+            self._add(rule, rows, found)
         rest = np.frombuffer(is_free, bool).nonzero()[0]
         self.source = np.concatenate([column(self._sources), rest])
         self.rule = np.concatenate([column(self._numbers), filled(len(rest))])
@@ -87,6 +103,41 @@ class Matches:
                 self.scale[order],
             )
             self.target = [self.target[at] for at in order.tolist()]
+
+    @cached_property
+    def _variables(self) -> list[str]:
+        """Each row's variable. Only an object graph gives it another name than the stored one."""
+        return [self.catalog.variable(name).name or name for name in self.catalog.listing]
+
+    def _check_unshared(self, rule: Rule, rows: list[int]) -> None:
+        holders: dict[str, list[str]] = {}
+        for row in rows:
+            holders.setdefault(self._variables[row], []).append(self.catalog.listing[row])
+        shared = [name for name, stored in holders.items() if len(stored) > 1]
+        if shared:
+            name, more = shared[0], len(shared) - 1
+            others = f" (and so for {more:,} more names)" if more else ""
+            raise MismatchError(
+                f"{rule} is ambiguous, as {listed(holders[name])} are each called '{name}'"
+                f"{others}; drop or take all but one by an earlier rule with a source",
+                self.catalog.path,
+            )
+
+    def _with_tokens(
+        self, rule: Rule, rows: list[int], found: list[re.Match[str]]
+    ) -> tuple[Rule, list[int], list[re.Match[str]]]:
+        """Read the tensors that a rule's vocabulary names. The rule does not apply to those."""
+        catalog = self.catalog
+        own = stored_tokens.rows_of(catalog, rule.vocab.old, rule.vocab.new)
+        self.vocabularies |= own
+        is_kept = [row not in own for row in rows]
+        rows = list(itertools.compress(rows, is_kept))
+        vocab = stored_tokens.read(catalog, rule.vocab, [catalog.listing[row] for row in rows])
+        return (
+            dataclasses.replace(rule, vocab=vocab),
+            rows,
+            list(itertools.compress(found, is_kept)),
+        )
 
     def _add(self, rule: Rule, rows: list[int], found: list[re.Match[str]]) -> None:
         texts = rule.target, rule.scale, rule.region, rule.into
@@ -106,9 +157,8 @@ class Matches:
             self._scales |= enumerate(expanded(rule.scale), len(self._sources))
         self._sources += rows
         listing = self.catalog.listing
-        self.target += (
-            [listing[row] for row in rows] if rule.target is None else expanded(rule.target)
-        )
+        own = listing if rule.variable is None else self._variables
+        self.target += [own[row] for row in rows] if rule.target is None else expanded(rule.target)
         if not has_groups(rule.region) and not has_groups(rule.into):
             self._numbers += [len(self.rules)] * len(rows)
             self.rules.append(rule)
@@ -117,9 +167,9 @@ class Matches:
         keys = [key for key in ("region", "into") if has_groups(getattr(rule, key))]
         places, place = numbered(zip(*(expanded(getattr(rule, key)) for key in keys)))
         self._numbers += (place + len(self.rules)).tolist()
-        for number, own in enumerate(places):
+        for number, texts_of_place in enumerate(places):
             try:
-                self.rules.append(rule.placed(dict(zip(keys, own))))
+                self.rules.append(rule.placed(dict(zip(keys, texts_of_place))))
             except ValueError as error:
                 name = listing[rows[int((place == number).argmax())]]
                 raise MismatchError(f"for {rule}, {error}", self.catalog.path, name) from None
@@ -183,15 +233,26 @@ class Matches:
     def without_source(self, targets: Sequence[str]) -> dict[str, Rule]:
         """Return the rule, where there is one, that lets each target go without a source."""
         found: dict[str, Rule] = {}
-        search = _Search(targets, len(self._sourceless))
+        search = _Search(targets, len(self.sourceless))
 
         def is_open(row: int) -> bool:
             return targets[row] not in found
 
-        for rule in self._sourceless:
+        for rule in (rule for rule in self.sourceless if not rule.fills_region):
             rows, _ = search.matches(rule, is_open)
             found |= {targets[row]: rule for row in rows}
             if rows:
+                self._idle.pop(rule, None)
+        return found
+
+    def region_fills(self, targets: Sequence[str]) -> dict[str, list[Rule]]:
+        """Return the rules that fill a region, for each target that has any."""
+        found: dict[str, list[Rule]] = {}
+        rules = [rule for rule in self.sourceless if rule.fills_region]
+        search = _Search(targets, len(rules))
+        for rule in rules:
+            for row in search.matches(rule, lambda row: True)[0]:
+                found.setdefault(targets[row], []).append(rule)
                 self._idle.pop(rule, None)
         return found
 
@@ -203,11 +264,18 @@ class Matches:
         ]
 
     def _hint(self, rule: Rule) -> str:
-        pattern, names = rule.pattern, self.catalog.names
-        if rule.source is None:
+        pattern = rule.pattern
+        names = self.catalog.listing if rule.variable is None else self._variables
+        if rule.fills_region:
+            return "; it fills a destination that exists, and makes none"
+        if not rule.has_source:
             return " that lacks a source"
         if shadowed := next(filter(pattern.fullmatch, names), None):
             return f" that is still free: '{shadowed}' is dropped or taken before it"
         if partly := next(filter(pattern.search, names), None):
             return f"; it must match a whole name, and is only a part of '{partly}'"
-        return self.catalog.suggest(rule.source)
+        if rule.variable is not None:
+            return suggest(rule.variable, names)
+        if variable := next(filter(pattern.fullmatch, self._variables), None):
+            return f"; '{variable}' is a variable's own name, so give variable in place of source"
+        return self.catalog.suggest(pattern.pattern)

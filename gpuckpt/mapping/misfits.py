@@ -6,6 +6,12 @@ from ..core.dtypes import DType, NumpyDType, is_float
 from ..core.errors import MismatchError
 from ..core.geometry import Shape
 
+# Shapes cannot tell these from a plain dense layer.
+_REORDERED = (
+    ", but that alone is wrong for a dense layer after a flatten, which also needs unflatten, and "
+    "for a recurrent layer whose gates are in another order (see docs/porting.md)"
+)
+
 
 def misfit(shape: Shape, room: Shape, advise: bool = True) -> str:
     advice = _advice(shape, room) if advise else ""
@@ -23,7 +29,8 @@ def _advice(shape: Shape, room: Shape) -> str:
     if len(shape) == len(room):
         axes = list(range(len(shape)))
         permute = [axes.pop([shape[axis] for axis in axes].index(size)) for size in room]
-        return f"; it matches if transposed, as with permute={permute}"
+        caveat = _REORDERED if len(shape) == 2 else ""
+        return f"; it matches if transposed, as with permute={permute}{caveat}"
     if sizes == wanted:
         return f"; it matches with reshape={list(room)}"
     return "; its axes are in another order, so it needs permute as well as reshape"

@@ -1,5 +1,7 @@
 """The shape and dtype of each tensor that rules make, where no destination gives them."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from ..core.errors import CheckpointError, MismatchError
 from ..core.geometry import Shape
 from .fusions import Fusions
 from .matching import Matches
-from .route import moved_shape, reshaped
+from .route import cut_of, reshaped
 from .rules import Rule
 from .scales import is_cast
 
@@ -48,7 +50,8 @@ def outcomes_of(matches: Matches, cast: NumpyDType | None) -> dict[str, Outcome]
         )
         outcomes.append(Outcome(shape, dtype))
     found = dict(zip(targets, map(outcomes.__getitem__, group.tolist())))
-    if len(found) == len(targets) and all(rule.into is None for rule in matches.rules):
+    placing = (*matches.rules, *matches.sourceless)
+    if len(found) == len(targets) and all(rule.into is None for rule in placing):
         return found
 
     found, fusions = {}, Fusions()
@@ -62,11 +65,24 @@ def outcomes_of(matches: Matches, cast: NumpyDType | None) -> dict[str, Outcome]
             raise CheckpointError(cause, catalog.path, catalog.listing[row])
         if other.shape != own.shape:
             found[target] = Outcome(tuple(map(max, own.shape, other.shape)), own.dtype)
-    return {name: Outcome(fusions.full_shape(name, o.shape), o.dtype) for name, o in found.items()}
+    for name, own in found.items():
+        found[name] = own._replace(shape=fusions.full_shape(name, own.shape))
+    for name, rules in matches.region_fills(list(found)).items():
+        found[name] = found[name]._replace(shape=_with_room_for(rules, found[name].shape))
+    return found
+
+
+def _with_room_for(fills: Sequence[Rule], shape: Shape) -> Shape:
+    for rule in fills:
+        with contextlib.suppress(ValueError):  # the assignment reports a region that cannot fit
+            bounds = regions.stated_bounds(rule.into, len(shape))
+            if len(bounds) == len(shape):
+                shape = tuple(max(size, stop) for size, (_, stop) in zip(shape, bounds))
+    return shape
 
 
 def _shape_after(kind: Kind, rule: Rule) -> Shape:
-    shape = reshaped(moved_shape(kind.shape, rule)[2], rule, ())
+    shape = reshaped(cut_of(kind.shape, rule).shape, rule, ())
     if rule.resize or rule.reshape is True:
         raise ValueError("resize=True and reshape=True need a destination to take the shape from")
     if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):

@@ -6,6 +6,7 @@ A checkpoint stores the partitions end to end, and does not say which ids they h
     "mod"   0 3 6 | 1 4 7 | 2 5      the default of TF1's embedding_lookup
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import TypeAlias
@@ -40,13 +41,15 @@ def mod_cuts(kind: Kind) -> Cuts:
     return cuts
 
 
-def dealt_out(cuts: Cuts, start: int, stop: int) -> Iterator[tuple[tuple[int, int], slice]]:
-    """For the ids `start` to `stop`, yield stored rows and which of those ids they hold."""
+def dealt_out(cuts: Cuts, ids: range) -> Iterator[tuple[range, slice]]:
+    """For some rising ids, yield stored rows and which of those ids they hold."""
     count = len(cuts)
-    for first in range(start, min(stop, start + count)):
+    period = count // math.gcd(count, ids.step)  # ids before one falls into the same partition
+    step = ids.step * period // count
+    for turn, first in enumerate(ids[:period]):
         within, partition = divmod(first, count)
-        row = cuts[partition][0] + within
-        yield (row, row + len(range(first, stop, count))), slice(first - start, None, count)
+        row, held = cuts[partition][0] + within, slice(turn, None, period)
+        yield range(row, row + len(ids[held]) * step, step), held
 
 
 def check_order(catalog: Catalog, tables: Mapping[str, Kind]) -> list[CheckpointError]:

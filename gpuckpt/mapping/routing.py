@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import engine
 from ..catalog.training_state import is_bookkeeping, mistaken_drop, of_optimizer
-from ..core import geometry
+from ..core import lattices
 from ..core.columns import Column, changes, column, distinct
 from ..core.errors import CheckpointError, MismatchError, listed, suggest
 from . import coverage, partitions, prefixes, resuming
@@ -32,6 +32,7 @@ class Routing:
         self.lapses: list[CheckpointError] = []  # errors only under `strict`
         self.failed: set[int] = set()  # the destinations that the problems are about
         self.explained: Collection[str] = ()  # the destinations that a prefix keeps unfilled
+        self.hint = ""  # about that prefix
         self._dropped = list(matches.skipped)
         self._strays: list[tuple[str, str]] = []  # a source, and the target that it lacks
         self._left_behind: dict[str, str] = {}  # the same, for optimizer state
@@ -59,7 +60,7 @@ class Routing:
                 matches.target[at],
             )
             name, is_alone = catalog.listing[row], row not in has_destination
-            if rule.drop or (is_alone and is_bookkeeping(name)):
+            if rule.drop or (is_alone and (is_bookkeeping(name) or row in matches.vocabularies)):
                 if rule.drop and (cause := mistaken_drop(rule.source or "", name)):
                     self.lapses.append(MismatchError(cause, tensor=name))
                 self._dropped += [row] if row != seen else []
@@ -140,13 +141,13 @@ class Routing:
             name, shape = self._catalog.listing[row], ways[0].kind.shape
             if len(ways) < wanted[row]:  # another part has failed, and is reported
                 continue
-            rest = coverage.gap(geometry.whole(shape), tuple(way.route.region for way in ways))
+            rest = coverage.gap(shape, tuple(way.route.cut.region for way in ways))
             if rest is not None and self._matches.drops_rest(row):
                 self._dropped.append(row)
             elif rest is not None and len(ways) > 1:
                 self._report.unused.append(name)
                 cause = (
-                    f"unused in part, as no rule's region takes {geometry.describe(rest)} of shape "
+                    f"unused in part, as no rule's region takes {lattices.describe(rest)} of shape "
                     f"{list(shape)}; add rules for the rest, or a later one that drops it"
                 )
                 self.lapses.append(MismatchError(cause, tensor=name))
@@ -163,6 +164,7 @@ class Routing:
             if prefix := prefixes.explain(unnamed, report.missing, fed):
                 lapses.append(MismatchError(prefix.message))
                 explained, self.explained = prefix.sources, prefix.targets
+                self.hint = prefix.message
         strays = [stray for stray in self._strays if stray[0] not in explained]
         for number, (name, target) in enumerate(strays):
             cause = "no destination has its name" if name == target else f"there is no '{target}'"

@@ -21,6 +21,7 @@ from .vocabulary import Vocabulary
 # References to groups that `re` would copy as text: other languages' $1, ${1} and $<name>, sed's
 # \0, and the control character that Python makes of "\1" without an r before it.
 _FOREIGN_GROUP = re.compile(r"\$(?:[0-9]+|\{\w+\}|<\w+>)|\\0(?![0-7])|[\x01-\x07]")
+_WITHOUT_SOURCE = ({"target"}, {"target", "fill"}, {"target", "into", "fill"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,23 +30,27 @@ class Rule:
 
     >>> Rule(r"(.*)/kernel", r"\\1.weight", permute=(1, 0))
 
-    The steps are `partition_strategy` or `scale`, `region`, `permute`, `reshape`, then one of
-    `into`, `resize` and `vocab`. Elements that `resize` or `vocab` leave uncovered keep their
-    values, or take `fill`. If `source` is None, `target` is a pattern for destinations that are
-    meant to have no source, in whole or in part.
+    `variable`, in place of `source`, matches the variables' own names in a TF2 checkpoint.
+
+    The steps are `partition_strategy` or `scale`, `region`, `unflatten`, `permute`, `reshape`, then
+    one of `into`, `resize` and `vocab`. Elements that `resize` or `vocab` leave uncovered keep
+    their values, or take `fill`. Without a source, `target` is a pattern for destinations that are
+    meant to have none, in whole or in part; with `into`, that region of them takes `fill`.
 
     `scale`, `region` and `into` may use groups too. In `region`, the group after the pattern's
     last stands for each index of its axis in turn.
     """
 
-    source: str | None
+    source: str | None = None
     target: str | None = None
     _: KW_ONLY
+    variable: str | None = None
     drop: bool = False
     partition_strategy: str | None = None  # "mod" or "div", as in TensorFlow's embedding_lookup
     scale: str | None = None  # the name of the tensor that dequantises the source
     block: Sequence[int] | None = None  # the elements that share a scale, along the last axes
     region: regions.Region = None
+    unflatten: Sequence[int] | None = None  # a shape that splits some of the axes
     permute: Sequence[int] | None = None
     reshape: Sequence[int] | bool | None = None  # True takes the destination's shape
     into: regions.Region = None
@@ -55,9 +60,13 @@ class Rule:
 
     def __post_init__(self) -> None:
         self._check_types()
-        given = [name for name in _KEYS[1:] if _is_set(getattr(self, name))]
-        if self.source is None and (self.target is None or set(given) - {"target", "fill"}):
-            raise ValueError("a rule without a source takes a target, and at most a fill")
+        given = {key for key in _KEYS if _is_set(getattr(self, key))} - {"source", "variable"}
+        if self.source is not None and self.variable is not None:
+            raise ValueError("source and variable exclude each other")
+        if not self.has_source and given not in _WITHOUT_SOURCE:
+            raise ValueError(
+                "a rule without a source takes a target, and a fill or into and a fill"
+            )
         if self.drop and len(given) > 1:
             raise ValueError("a rule that drops takes nothing but a source")
         if len(placements := {"into", "resize", "vocab"}.intersection(given)) > 1:
@@ -72,13 +81,14 @@ class Rule:
             raise ValueError("block gives positive sizes, and needs a scale")
         self._check_names()
         for region in (self.region, self.into):
-            regions.parse(with_groups_as(region, "1") if has_groups(region) else region)
+            has_own = self.has_source and has_groups(region)
+            regions.parse(with_groups_as(region, "1") if has_own else region)
         if self.vocab is not None:
             object.__setattr__(self, "vocab", Vocabulary.of(self.vocab))
 
     def _check_names(self) -> None:
         pattern = self.pattern
-        for key in ("target", "scale", "region", "into") if self.source is not None else ():
+        for key in ("target", "scale", "region", "into") if self.has_source else ():
             if not isinstance(text := getattr(self, key), str):
                 continue
             if foreign := _FOREIGN_GROUP.search(text):
@@ -94,11 +104,12 @@ class Rule:
 
     def _check_types(self) -> None:
         kinds: dict[str, Any] = {"source": str | None, "target": str | None, "drop": bool}
+        kinds |= {"variable": str | None}
         kinds |= {"scale": str | None, "resize": bool, "fill": numbers.Number | None}
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
-        for name in ("permute", "reshape", "block"):
+        for name in ("unflatten", "permute", "reshape", "block"):
             value = getattr(self, name)
             if value is None or (name == "reshape" and isinstance(value, bool)):
                 continue
@@ -115,12 +126,22 @@ class Rule:
             object.__setattr__(rule, key, place)
         return rule
 
+    @property
+    def has_source(self) -> bool:
+        return self.source is not None or self.variable is not None
+
+    @property
+    def fills_region(self) -> bool:
+        return self.into is not None and not self.has_source
+
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return compile_pattern((self.target or "") if self.source is None else self.source)
+        texts = self.source, self.variable, self.target
+        return compile_pattern(next(text for text in texts if text is not None))
 
     def __str__(self) -> str:
-        return f"the rule for '{self.target if self.source is None else self.source}'"
+        what = "" if self.variable is None else "the variable "
+        return f"the rule for {what}'{self.pattern.pattern}'"
 
 
 Rules: TypeAlias = Iterable[Rule] | Rule | str | os.PathLike[str] | None
@@ -135,11 +156,7 @@ def _is_set(value: object) -> bool:
 def as_rules(rules: Rules) -> list[Rule]:
     """Check a `rules=` argument, reading it if it is a path."""
     if isinstance(rules, str | os.PathLike):
-        path = os.path.expanduser(rules)
-        try:
-            return _read(path)
-        except RecursionError:
-            raise CheckpointError("its values are nested too deeply to be rules", path) from None
+        return _read(os.path.expanduser(rules))
     listed = [rules] if isinstance(rules, Rule) else list(rules or ())
     if not all(isinstance(rule, Rule) for rule in listed):
         raise TypeError("rules is a list of gpuckpt.Rule, or the path of a TOML file")
@@ -165,7 +182,7 @@ def _from_table(table: dict[str, Any], folder: str) -> Rule:
     for key in table:
         if key not in _KEYS:
             raise ValueError(f"there is no key '{key}'{suggest(key, _KEYS)}")
-    rule = Rule(table.pop("source", None), **table)
+    rule = Rule(**table)
     if rule.vocab is None:
         return rule
     files = {key: getattr(rule.vocab, key) for key in ("old", "new")}

@@ -1,42 +1,50 @@
 """Says whether several sources of one destination agree, or would write the same element."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
 
 from .. import engine
-from ..core import geometry, memory, tiling
+from ..core import geometry, lattices, memory, tiling
 from ..core.columns import column
 from ..core.dtypes import HostArray
 from ..core.geometry import Box
 from ..devices import HOST
 from ..engine import Layout, Selection, Targets
 from .feeds import Feeds, Way, Windows, requests_of
+from .fills import Fill
 from .route import Route
 
 _COMPARED = 32 << 20  # bytes of each of two tied sources that are held at a time
 
 
-def clash(routes: Sequence[Route]) -> tuple[int, int] | None:
-    """Return two routes that write the same element, if there are any."""
-    for a, b in tiling.overlaps([route.place for route in routes]):
-        shared = geometry.intersect(routes[a].place, routes[b].place)
-        assert shared is not None
+def clash(writers: Sequence[Route | Fill]) -> tuple[int, int] | None:
+    """Return two routes or fills that write the same element, if there are any."""
+    for a, b in tiling.overlaps([lattices.bounds(writer.place) for writer in writers]):
+        shared = lattices.intersect(writers[a].place, writers[b].place)
+        if shared is None:  # they interleave
+            continue
         common: dict[int, HostArray] = {}
-        for route in (routes[a], routes[b]):
-            if route.rows is not None:
-                others = common.get(route.axis, np.arange(*shared[route.axis]))
-                common[route.axis] = np.intersect1d(route.rows, others)
+        for writer in (writers[a], writers[b]):
+            if isinstance(writer, Route) and writer.rows is not None:
+                indices = shared[writer.axis]
+                others = np.arange(indices.start, indices.stop, indices.step)
+                common[writer.axis] = np.intersect1d(writer.rows, common.get(writer.axis, others))
         if all(rows.size for rows in common.values()):
             return a, b
     return None
 
 
+def _footprint(routes: Sequence[Route]) -> object:
+    places = (tuple(map(lattices.ascending, route.place)) for route in routes)
+    return collections.Counter(zip(places, (route.size for route in routes)))
+
+
 def same_values(selection: Selection, ways: Sequence[Way], first: Feeds, second: Feeds) -> bool:
     """Say whether two spellings of tied weights would write the same bits."""
     ours, theirs = ([ways[way].route for way in feeds.way.tolist()] for feeds in (first, second))
-    places = [sorted((route.place, route.size) for route in routes) for routes in (ours, theirs)]
-    if places[0] != places[1] or clash(theirs):
+    if _footprint(ours) != _footprint(theirs) or clash(theirs):
         return False
     target = ways[first.way[0]].target
 

@@ -11,6 +11,7 @@ from ..catalog import Extent, decode_name
 from ..core import geometry, tiling
 from ..core.dtypes import Array
 from ..core.errors import CheckpointError
+from ..core.lattices import bounds
 from ..core.regions import Region, resolve
 from ..formats import paths
 from ..formats.one_save import check_disjoint
@@ -144,7 +145,7 @@ class TensorSliceReader:
         """Return any slice of a tensor, given as a TensorSlice, its text or a numpy index."""
         if len(self._catalog.files) < len(self._files) and self.has_tensor(name):
             kind = self._catalog.kind(name)
-            if tiling.find_fault(resolve(region, kind.shape)[0], kind.boxes):
+            if tiling.find_fault(bounds(resolve(region, kind.shape)[0]), kind.boxes):
                 self._load_rest()
         return self._checkpoint.read(
             name, region, device=device if out is None else "auto", out=out

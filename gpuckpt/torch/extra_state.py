@@ -52,7 +52,7 @@ class ExtraState:
         """State that is only renamed keeps its stored shape, as a history may have any length."""
         shapes = {}
         for source, rule, target in matches.into(self._owners):
-            steps = rule.region, rule.permute, rule.reshape, rule.into, rule.vocab
+            steps = rule.region, rule.unflatten, rule.permute, rule.reshape, rule.into, rule.vocab
             if not rule.resize and all(step is None for step in steps):
                 shapes[self._owners[target]] = matches.catalog.kind_at(source).shape
         return shapes

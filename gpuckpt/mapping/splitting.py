@@ -1,0 +1,57 @@
+"""Undoes `region` and `unflatten`: a box of the split axes becomes a few stepped ranges.
+
+stored rows    0 1 2 3 4 5 6 7      unflatten=(4, 2)
+first column   0   2   4   6        one range, with a stride of its own in the target
+second column    1   3   5   7
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..core import geometry
+from ..core.geometry import Shape
+from ..core.lattices import Lattice
+from ..engine import Remap, View
+from .reshaping import Group
+
+_LONG = 32  # indices that are worth a view. Beyond that, neighbours in the file are worth more.
+
+
+class _Run(NamedTuple):
+    """Indices of one stored axis that are evenly spaced in the target too."""
+
+    indices: range
+    offset: int
+    stride: int
+
+
+def unsplit(view: View, region: Lattice, split: Shape, groups: Sequence[Group]) -> Iterator[View]:
+    """Turn a view with the axes of `split` into views of the tensor that `region` is part of."""
+    groups = [group for group in groups if group.source]
+    remap = view.remap
+    if remap:
+        (axis,) = (group.source.start for group in groups if remap.axis in group.target)
+        remap = Remap(axis, remap.rows)
+    choices = [_runs(view, indices, split, group.target) for indices, group in zip(region, groups)]
+    for runs in itertools.product(*choices):
+        offset = view.offset + sum(run.offset for run in runs)
+        strides = tuple(run.stride for run in runs)
+        yield View.of(tuple(run.indices for run in runs), offset, strides, remap)
+
+
+def _runs(view: View, indices: range, split: Shape, axes: range) -> Iterator[_Run]:
+    """Let one of the axes that a stored one was split into vary, for each index of the others."""
+    if not axes:
+        yield _Run(indices, 0, 0)
+        return
+    own = slice(axes.start, axes.stop)
+    box, strides, steps = view.region[own], view.strides[own], geometry.row_major(split[own], 1)
+    lengths = list(geometry.shape_of(box))
+    varying = max(reversed(range(len(box))), key=lambda axis: min(lengths[axis], _LONG))
+    length, lengths[varying] = lengths[varying], 1
+    corner = geometry.offset_of(box, steps)
+    for index in itertools.product(*map(range, lengths)):
+        first = corner + sum(i * step for i, step in zip(index, steps))
+        offset = sum(i * stride for i, stride in zip(index, strides))
+        yield _Run(indices[first :: steps[varying]][:length], offset, strides[varying])
