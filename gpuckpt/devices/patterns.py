@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -67,13 +67,8 @@ def pattern_of(
     first_scale: int | None = None,
 ) -> Pattern:
     """Return the simplest pattern: without axes of one index, and with dense neighbours joined."""
-    kept: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: -axis.source):
-        if axis.size == 1 and axis.first_row is None:
-            continue
-        if kept and continues(kept[-1], axis):
-            axis = axis._replace(size=kept.pop().size * axis.size)
-        kept.append(axis)
+    varying = (axis for axis in axes if axis.size != 1 or axis.first_row is not None)
+    kept = joined(sorted(varying, key=lambda axis: -axis.source))
     shape, sources, targets, rows, scales = zip(*kept) if kept else ((),) * 5
     remap = next(((index, row) for index, row in enumerate(rows) if row is not None), None)
     item = source_type.itemsize
@@ -83,6 +78,16 @@ def pattern_of(
     return Pattern(
         shape, sources, targets, source_type, target_type, remap, span, flat, first_scale, scales
     )
+
+
+def joined(axes: Iterable[Axis]) -> list[Axis]:
+    """Join the neighbours that are dense on both sides, given axes from the outermost."""
+    kept: list[Axis] = []
+    for axis in axes:
+        if kept and continues(kept[-1], axis):
+            axis = axis._replace(size=kept.pop().size * axis.size)
+        kept.append(axis)
+    return kept
 
 
 def continues(outer: Axis, inner: Axis) -> bool:

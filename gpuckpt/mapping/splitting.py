@@ -12,10 +12,13 @@ from typing import NamedTuple
 from ..core import geometry
 from ..core.geometry import Shape
 from ..core.lattices import Lattice
+from ..devices.patterns import Axis, joined
 from ..engine import Remap, View
 from .reshaping import Group
 
-_LONG = 32  # indices that are worth a view. Beyond that, neighbours in the file are worth more.
+# The innermost axis keeps a view's elements near each other in the file, so it is the one to vary,
+# unless it has fewer indices or makes more views than this.
+_SHORTEST, _MOST_VIEWS = 32, 1024
 
 
 class _Run(NamedTuple):
@@ -46,12 +49,13 @@ def _runs(view: View, indices: range, split: Shape, axes: range) -> Iterator[_Ru
         yield _Run(indices, 0, 0)
         return
     own = slice(axes.start, axes.stop)
-    box, strides, steps = view.region[own], view.strides[own], geometry.row_major(split[own], 1)
-    lengths = list(geometry.shape_of(box))
-    varying = max(reversed(range(len(box))), key=lambda axis: min(lengths[axis], _LONG))
-    length, lengths[varying] = lengths[varying], 1
+    box, steps = view.region[own], geometry.row_major(split[own], 1)
+    others = joined(map(Axis, geometry.shape_of(box), steps, view.strides[own]))
+    shortest = max(_SHORTEST, geometry.volume(box) // _MOST_VIEWS)
+    varying = max(reversed(others), key=lambda axis: min(axis.size, shortest))
+    others.remove(varying)
     corner = geometry.offset_of(box, steps)
-    for index in itertools.product(*map(range, lengths)):
-        first = corner + sum(i * step for i, step in zip(index, steps))
-        offset = sum(i * stride for i, stride in zip(index, strides))
-        yield _Run(indices[first :: steps[varying]][:length], offset, strides[varying])
+    for index in itertools.product(*(range(axis.size) for axis in others)):
+        first = corner + sum(i * axis.source for i, axis in zip(index, others))
+        offset = sum(i * axis.target for i, axis in zip(index, others))
+        yield _Run(indices[first :: varying.source][: varying.size], offset, varying.target)
