@@ -24,12 +24,14 @@ def ascending(indices: range) -> range:
     """Return the same indices in rising order, with the least stop and step that give them."""
     if not indices:
         return range(0)
+    if indices.step == 1:
+        return indices
     first, last = sorted((indices[0], indices[-1]))
     return range(first, last + 1, abs(indices.step) if last > first else 1)
 
 
 def bounds(lattice: Lattice) -> Box:
-    return tuple((indices.start, indices.stop) for indices in map(ascending, lattice))
+    return tuple([(indices.start, indices.stop) for indices in map(ascending, lattice)])
 
 
 def describe(lattice: Lattice) -> str:

@@ -171,16 +171,17 @@ class Draft:
         stored = kind.dtype.numpy
         strides = form.strides or geometry.row_major(geometry.shape_of(box), stored.itemsize)
         source, target, axes, taken = 0, view.offset, [], []
-        for index, ((first, last), indices) in enumerate(zip(box, view.lattice)):
-            inside, first_row = lattices.between(indices, first, last), None
-            taken.append(indices[inside.start : inside.stop])
-            source += (indices[inside.start] - first) * strides[index]
+        for index, ((first, last), (low, high)) in enumerate(zip(box, view.region)):
+            step, first_row = view.steps[index] if view.steps else 1, None
+            skipped = -((low - first) // step) if first > low else 0
+            indices = range(low + skipped * step, min(last, high), step)
+            taken.append(indices)
+            source += (indices.start - first) * strides[index]
             if view.remap and view.remap.axis == index:
-                first_row = self._first_row(view.remap) + inside.start
+                first_row = self._first_row(view.remap) + skipped
             else:
-                target += inside.start * view.strides[index]
-            stride = indices.step * strides[index]
-            axes.append(Axis(len(inside), stride, view.strides[index], first_row))
+                target += skipped * view.strides[index]
+            axes.append(Axis(len(indices), step * strides[index], view.strides[index], first_row))
         if view.block is None:
             return [Part(source, target, patterns.pattern_of(tuple(axes), stored, layout.dtype))]
         parts = []

@@ -38,19 +38,20 @@ class View(NamedTuple):
         cls, lattice: Lattice, offset: int, strides: Shape, remap: Remap | None = None
     ) -> "View":
         """Files are read forwards, so an axis that runs backwards does so in the target."""
-        turned = list(strides)
+        region, turned, steps = [], list(strides), []
         for axis, indices in enumerate(lattice):
-            if indices.step > 0:
-                continue
-            if remap and remap.axis == axis:
+            if indices.step < 0 and remap and remap.axis == axis:
                 remap = Remap(axis, remap.rows[::-1])
-            else:
+            elif indices.step < 0:
                 offset += (len(indices) - 1) * strides[axis]
                 turned[axis] = -strides[axis]
-        steps = tuple(abs(indices.step) if len(indices) > 1 else 1 for indices in lattice)
-        has_steps = any(step > 1 for step in steps)
-        region = lattices.bounds(lattice)
-        return cls(region, offset, tuple(turned), remap, steps=steps if has_steps else None)
+            rising = lattices.ascending(indices)
+            region.append((rising.start, rising.stop))
+            steps.append(rising.step)
+        has_steps = steps.count(1) < len(steps)
+        return cls(
+            tuple(region), offset, tuple(turned), remap, steps=tuple(steps) if has_steps else None
+        )
 
     @property
     def lattice(self) -> Lattice:

@@ -107,7 +107,8 @@ class Assignment:
         )
         is_simple = (np.diff(edges) == 1) & is_exact[np.append(feeds.way, -1)[edges[:-1]]]
         self._fill_regions(matches, failed)
-        is_simple[list(self.fills)] = False
+        if self.fills:
+            is_simple[list(self.fills)] = False
         is_kept = np.ones(len(feeds), bool)
         judge = functools.cache(self._judge)
         gaps: dict[int, tuple[list[Way], list[Rule]]] = {}

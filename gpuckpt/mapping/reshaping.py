@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..core import geometry
@@ -17,7 +18,8 @@ class Group(NamedTuple):
     target: range
 
 
-def groups_of(source: Shape, target: Shape) -> list[Group]:
+@lru_cache(maxsize=256)  # each of many experts has a route of its own
+def groups_of(source: Shape, target: Shape) -> Sequence[Group]:
     """Return the shortest such runs. An axis of size 1 that only one side has is a group alone."""
     groups, i, j = [], 0, 0
     while i < len(source) or j < len(target):
@@ -46,14 +48,20 @@ class Reshape(NamedTuple):
     box: Box
     strides: Shape
 
-    def undone(self, groups: Sequence[Group], view: View) -> Iterator[View]:
+    def undone(self, offset: int) -> Iterable[View]:
+        """Return views with the source's axes, given the offset of the box in the memory."""
+        if self.source == self.target:
+            return [View(self.box, offset, self.strides)]
+        return self._extended(groups_of(self.source, self.target), View((), offset, ()))
+
+    def _extended(self, groups: Sequence[Group], view: View) -> Iterator[View]:
         """Extend a view, which has the source's axes so far, by those of the other groups."""
         if not groups:
             yield view
             return
         for box, offset, strides in self._parts(groups[0]):
             longer = View(view.region + box, view.offset + offset, view.strides + strides)
-            yield from self.undone(groups[1:], longer)
+            yield from self._extended(groups[1:], longer)
 
     def _parts(self, group: Group) -> Iterator[tuple[Box, int, Shape]]:
         """Yield boxes along the group's source axes, each with its offset and strides."""

@@ -32,7 +32,7 @@ class Cut(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.split[axis] for axis in self.order)
+        return tuple(map(self.split.__getitem__, self.order))
 
 
 class Route(NamedTuple):
@@ -64,29 +64,23 @@ class Route(NamedTuple):
         """Yield the views that fill `window` of the target, whose memory has these strides."""
         if (placed := view_of(self.place, window, strides)) is None:
             return
-        region, split, order = self.cut
-        groups = groups_of(self.cut.shape, self.shape)
+        (region, split, order), moved = self.cut, self.cut.shape
         box, remap = placed.region, None
         if self.rows is not None:
             bounds, rows = _rows_between(self.rows, *window[self.axis])
             if not rows.size:
                 return
             box = (*box[: self.axis], bounds, *box[self.axis + 1 :])
-            (axis,) = (group.source.start for group in groups if self.axis in group.target)
-            remap = Remap(order[axis], rows)
-        reshape = Reshape(self.cut.shape, self.shape, box, placed.strides)
-        back, splits = geometry.inverse(order), groups_of(lattices.shape_of(region), split)
-        for view in reshape.undone(groups, View((), placed.offset, ())):
-            found = tuple(view.region[axis] for axis in back)
-            steps = tuple(view.strides[axis] for axis in back)
-            for part in unsplit(View(found, view.offset, steps, remap), region, split, splits):
-                yield from self._stored(part)
+            remap = Remap(_stored_axis(self), rows)
+        back = geometry.inverse(order)
+        for view in Reshape(moved, self.shape, box, placed.strides).undone(placed.offset):
+            found = tuple([view.region[axis] for axis in back])
+            steps = tuple([view.strides[axis] for axis in back])
+            for part in unsplit(View(found, view.offset, steps, remap), region, split):
+                yield from self._stored(part) if self.dealt else (part,)
 
     def _stored(self, view: View) -> Iterator[View]:
         """Turn a view whose rows are ids into views of the stored tensor."""
-        if not self.dealt:
-            yield view
-            return
         (ids, *columns), (stride, *others) = view.lattice, view.strides
         # A partition holds every nth id, so its share of the destination is a strided view.
         for stored_rows, held in partitions.dealt_out(self.dealt, ids):
@@ -100,14 +94,14 @@ class Route(NamedTuple):
 
 def view_of(place: Lattice, window: Box, strides: Shape) -> View | None:
     """Return the box of a place's own elements that lies in a window, and where it lies there."""
-    box, offset = [], 0
+    box, offset, steps = [], 0, []
     for indices, (start, stop), stride in zip(place, window, strides):
         if not (inside := lattices.between(indices, start, stop)):
             return None
         box.append((inside.start, inside.stop))
         offset += (indices[inside.start] - start) * stride
-    steps = tuple(indices.step * stride for indices, stride in zip(place, strides))
-    return View(tuple(box), offset, steps)
+        steps.append(indices.step * stride)
+    return View(tuple(box), offset, tuple(steps))
 
 
 def _rows_between(rows: HostArray, start: int, stop: int) -> tuple[tuple[int, int], HostArray]:
@@ -182,17 +176,23 @@ def make_route(source: Shape, rule: Rule, target: Shape) -> Route:
 
 
 def _remapping(route: Route, target: Shape) -> Route:
-    shape, axis, cut = route.shape, route.rule.vocab.axis, route.cut
+    shape, axis = route.shape, route.rule.vocab.axis
     if not -len(shape) <= axis < len(shape):
         raise MismatchError(f"shape {list(shape)} has no axis {axis} for the vocabulary")
     axis %= len(shape)
     if target != (wanted := (*shape[:axis], target[axis], *shape[axis + 1 :])):
         raise MismatchError(misfit(wanted, target, advise=False))
-    rows = route.rule.vocab.rows(shape[axis], target[axis])
+    route = route._replace(axis=axis, rows=route.rule.vocab.rows(shape[axis], target[axis]))
     if 0 not in shape:
-        moved = _axis_before("reshape", cut.shape, shape, axis)
-        _axis_before("unflatten", lattices.shape_of(cut.region), cut.split, cut.order[moved])
-    return route._replace(axis=axis, rows=rows)
+        _stored_axis(route)
+    return route
+
+
+def _stored_axis(route: Route) -> int:
+    """Return the source's axis that the vocabulary indexes, or raise MismatchError."""
+    cut = route.cut
+    moved = _axis_before("reshape", cut.shape, route.shape, route.axis)
+    return _axis_before("unflatten", lattices.shape_of(cut.region), cut.split, cut.order[moved])
 
 
 def _axis_before(step: str, before: Shape, after: Shape, axis: int) -> int:

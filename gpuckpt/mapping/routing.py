@@ -169,6 +169,8 @@ class Routing:
         for number, (name, target) in enumerate(strays):
             cause = "no destination has its name" if name == target else f"there is no '{target}'"
             hint = suggest(target, free) if number < _HINTED else ""
+            if name == target and (variable := self._catalog.variable(name).name):
+                hint = f"; it is the variable '{variable}'{hint}"
             lapses.append(MismatchError(f"unused, as {cause}{hint}", tensor=name))
         if self._left_behind:
             used = (listing[row] for row in self.feeds.source.tolist())

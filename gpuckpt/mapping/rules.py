@@ -61,6 +61,7 @@ class Rule:
     def __post_init__(self) -> None:
         self._check_types()
         given = {key for key in _KEYS if _is_set(getattr(self, key))} - {"source", "variable"}
+        given |= {"fill"} if self.fill is False else set()  # a value, for a mask
         if self.source is not None and self.variable is not None:
             raise ValueError("source and variable exclude each other")
         if not self.has_source and given not in _WITHOUT_SOURCE:

@@ -6,15 +6,15 @@ second column    1   3   5   7
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..core import geometry
+from ..core import geometry, lattices
 from ..core.geometry import Shape
 from ..core.lattices import Lattice
 from ..devices.patterns import Axis, joined
-from ..engine import Remap, View
-from .reshaping import Group
+from ..engine import View
+from .reshaping import groups_of
 
 # The innermost axis keeps a view's elements near each other in the file, so it is the one to vary,
 # unless it has fewer indices or makes more views than this.
@@ -29,24 +29,30 @@ class _Run(NamedTuple):
     stride: int
 
 
-def unsplit(view: View, region: Lattice, split: Shape, groups: Sequence[Group]) -> Iterator[View]:
-    """Turn a view with the axes of `split` into views of the tensor that `region` is part of."""
-    groups = [group for group in groups if group.source]
-    remap = view.remap
-    if remap:
-        (axis,) = (group.source.start for group in groups if remap.axis in group.target)
-        remap = Remap(axis, remap.rows)
-    choices = [_runs(view, indices, split, group.target) for indices, group in zip(region, groups)]
+def unsplit(view: View, region: Lattice, split: Shape) -> Iterator[View]:
+    """Turn a view with the axes of `split` into views of the tensor that `region` is part of.
+
+    Any remap already names the tensor's axis.
+    """
+    lengths = lattices.shape_of(region)
+    if lengths == split:
+        taken = tuple([indices[start:stop] for indices, (start, stop) in zip(region, view.region)])
+        yield View.of(taken, view.offset, view.strides, view.remap)
+        return
+    axes = [group.target for group in groups_of(lengths, split) if group.source]
+    choices = [_runs(view, indices, split, own) for indices, own in zip(region, axes)]
     for runs in itertools.product(*choices):
-        offset = view.offset + sum(run.offset for run in runs)
-        strides = tuple(run.stride for run in runs)
-        yield View.of(tuple(run.indices for run in runs), offset, strides, remap)
+        taken, offsets, strides = zip(*runs) if runs else ((), (), ())
+        yield View.of(taken, view.offset + sum(offsets), strides, view.remap)
 
 
 def _runs(view: View, indices: range, split: Shape, axes: range) -> Iterator[_Run]:
     """Let one of the axes that a stored one was split into vary, for each index of the others."""
     if not axes:
         yield _Run(indices, 0, 0)
+        return
+    if len(axes) == 1:
+        yield _Run(indices[slice(*view.region[axes.start])], 0, view.strides[axes.start])
         return
     own = slice(axes.start, axes.stop)
     box, steps = view.region[own], geometry.row_major(split[own], 1)

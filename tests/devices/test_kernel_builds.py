@@ -53,6 +53,9 @@ def test_under_address_and_undefined_behaviour_sanitizers(fake):
         "tests/devices/test_kernel.py",
         "tests/test_checkpoint.py",
         "tests/test_dequantising.py",
+        "tests/test_steps.py::test_random_steps",
+        "tests/test_steps.py::test_steps_follow_scales_and_strategies",
+        "tests/test_steps.py::test_large_reversals",
         "-k",
         "not 4_gib",
     ]
