@@ -168,6 +168,8 @@ def test_a_name_that_a_clone_shares(tf, layers, tmp_path):
     for dropped, kept in [("ema/.*", model), ("model/.*", clone)]:
         gpuckpt.restore(out, path, [Rule(dropped, drop=True), rule])
         assert np.array_equal(out["dense"], kept.weights[0])
+    gpuckpt.convert(path, tmp_path / "ema.safetensors", rule, include="ema/.*")
+    assert np.array_equal(gpuckpt.load(tmp_path / "ema.safetensors")["dense"], clone.weights[0])
     assert "it is the variable 'dense/kernel'" in problems(out, path)
     assert "give variable in place of source" in problems(out, path, Rule("dense/kernel", "dense"))
     assert "did you mean 'dense/kernel'" in problems(out, path, Rule(variable="dense/kernal"))

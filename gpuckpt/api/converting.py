@@ -83,9 +83,9 @@ def convert(
         # Without its graph TensorFlow restores nothing in silence, so `include` need not name it.
         is_excluded = name_filter(None, exclude, None)
         if has_graph(catalog) and not (is_excluded and is_excluded(KEY)):
-            _carry_graph(
-                Matches(catalog, rules) if skip else matches, tensors, writer, report, verify
-            )
+            if skip and skip(KEY):
+                matches = Matches(catalog, rules, lambda name: name != KEY and skip(name))
+            _carry_graph(matches, tensors, writer, report, verify)
         objects = [name for name in catalog.unread_objects() if not (skip and skip(name))]
         report.skipped |= dict.fromkeys(objects, "it is an object that only torch.load can rebuild")
         if (catalog.names or objects) and not tensors:

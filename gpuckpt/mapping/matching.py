@@ -132,12 +132,9 @@ class Matches:
         self.vocabularies |= own
         is_kept = [row not in own for row in rows]
         rows = list(itertools.compress(rows, is_kept))
+        found = list(itertools.compress(found, is_kept))
         vocab = stored_tokens.read(catalog, rule.vocab, [catalog.listing[row] for row in rows])
-        return (
-            dataclasses.replace(rule, vocab=vocab),
-            rows,
-            list(itertools.compress(found, is_kept)),
-        )
+        return dataclasses.replace(rule, vocab=vocab), rows, found
 
     def _add(self, rule: Rule, rows: list[int], found: list[re.Match[str]]) -> None:
         texts = rule.target, rule.scale, rule.region, rule.into

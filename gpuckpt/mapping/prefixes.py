@@ -119,16 +119,17 @@ def _wrapped(strays: Sequence[str], missing: Sequence[str], fed: Sequence[str]) 
 def _renaming(stored: str, wanted: str) -> tuple[str, str]:
     """Return a pattern and a target for all names that are wrapped alike, in any layer."""
     ours, theirs = _wrappers_in(stored), _wrappers_in(wanted)
-    bare, source, target, start, group = _WRAPPING.sub("", stored), "", "", 0, 1
+    bare, source, target = _WRAPPING.sub("", stored), "", ""
+    start, group = 0, 1
     for at in sorted(ours.keys() | theirs.keys()):
         if at > start:
-            path = re.sub(r"(?<![^.])[0-9]+(?=\\\.)", r"\\d+", re.escape(bare[start:at]))
-            source, target, group = f"{source}({path})", f"{target}\\{group}", group + 1
-        source, target, start = (
-            source + re.escape(ours.get(at, "")),
-            target + theirs.get(at, ""),
-            at,
-        )
+            parts = bare[start:at].split(".")
+            path = r"\.".join(r"\d+" if part.isdecimal() else re.escape(part) for part in parts)
+            source += f"({path})"
+            target += f"\\{group}"
+            start, group = at, group + 1
+        source += re.escape(ours.get(at, ""))
+        target += theirs.get(at, "")
     return f"{source}(.*)", f"{target}\\{group}"
 
 
