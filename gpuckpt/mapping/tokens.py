@@ -1,5 +1,6 @@
 """Reads lists of tokens, and finds each token of one list in another."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..catalog import decode_name, encode_name
+from ..core.columns import column
 from ..core.dtypes import HostArray
 from ..core.errors import CheckpointError
 
@@ -63,8 +65,8 @@ def from_file(path: str) -> Tokens:
     except ValueError as error:
         raise CheckpointError(f"cannot read the vocabulary: {error}", path) from None
     # Only one character ends a line: tokens may be any other control character.
-    end = "\n" if "\n" in text else "\r"
-    return Tokens(text.rstrip(end).split(end), path=path, has_lines=True)
+    end = b"\n" if "\n" in text else b"\r"
+    return Tokens(text.encode().rstrip(end).split(end), path=path, has_lines=True)
 
 
 def from_caller(source: Any) -> Tokens:
@@ -81,7 +83,7 @@ def places_of(old: Tokens, new: Tokens) -> HostArray:
     if old.has_lines or new.has_lines:
         _check_near_misses(ours, theirs, old if old.has_lines else new)
     places = np.full(len(old.items), -1)
-    places[list(ours.values())] = [theirs.get(token, -1) for token in ours]
+    places[column(ours.values())] = column(map(theirs.get, ours, itertools.repeat(-1)))
     return places
 
 
@@ -152,18 +154,24 @@ def _spelling(token: object) -> bytes:
 
 def _rows(tokens: Tokens) -> dict[bytes, int]:
     items = tokens.items.tolist() if isinstance(tokens.items, np.ndarray) else tokens.items
-    ignored, rows = set(map(_spelling, tokens.ignored)), dict[bytes, int]()
-    for row, token in enumerate(map(_spelling, items)):
-        if token not in ignored and (first := rows.setdefault(token, row)) != row:
-            raise tokens.repeated(decode_name(token), first, row)
+    if set(map(type, items)) != {bytes}:
+        items = list(map(_spelling, items))
+    rows, ignored = dict(zip(items, itertools.count())), set(map(_spelling, tokens.ignored))
+    for token in ignored:
+        rows.pop(token, None)
+    if len(rows) + sum(map(items.count, ignored)) < len(items):
+        first = next(row for row, token in enumerate(items) if rows.get(token, row) != row)
+        raise tokens.repeated(
+            decode_name(items[first]), first, items.index(items[first], first + 1)
+        )
     return rows
 
 
 def _check_near_misses(old: Mapping[bytes, int], new: Mapping[bytes, int], file: Tokens) -> None:
     """Refuse a token that would lose its row only for what else is on its line."""
-    gone = {stem: line for line, stem in _stems(old).items() if line not in new}
-    for line, stem in _stems(new).items():
-        if stem and stem in gone and line not in old:
+    gone = {stem: line for line, stem in _stems(old, new).items()}
+    for line, stem in _stems(new, old).items() if gone else ():
+        if stem and stem in gone:
             padded = gone[stem].rstrip(b" \t") == line.rstrip(b" \t")
             raise file.error(
                 f"the old token '{decode_name(gone[stem])}' and the new '{decode_name(line)}' "
@@ -172,9 +180,10 @@ def _check_near_misses(old: Mapping[bytes, int], new: Mapping[bytes, int], file:
             )
 
 
-def _stems(lines: Collection[bytes]) -> dict[bytes, bytes]:
-    """Strip each line of trailing spaces, and of a count if every line ends in one."""
-    stems = {line: line.rstrip(b" \t") for line in lines}
-    if all(map(_COUNTED.fullmatch, stems.values())):
+def _stems(lines: Collection[bytes], others: Collection[bytes]) -> dict[bytes, bytes]:
+    """Strip the lines that `others` lacks of trailing spaces, and of a count if all have one."""
+    own = itertools.filterfalse(others.__contains__, lines)
+    stems = {line: line.rstrip(b" \t") for line in own}
+    if stems and all(_COUNTED.fullmatch(line.rstrip(b" \t")) for line in lines):
         return {line: _COUNTED.sub(rb"\1", stem) for line, stem in stems.items()}
     return stems
