@@ -10,7 +10,7 @@ def test_the_rules_files_fill_transformers_models(tf, name):
     import torch
     import transformers
 
-    example = runpy.run_path(ROOT / "examples" / "hub_models.py")
+    example = runpy.run_path(str(ROOT / "examples" / "hub_models.py"))
     sizes = {"vocab_size": 50, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
     if name == "gpt2":
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
@@ -27,7 +27,7 @@ def test_the_rules_files_fill_transformers_models(tf, name):
 
 
 def test_grown_vocabulary(capsys):
-    runpy.run_path(ROOT / "examples" / "grown_vocabulary.py")
+    runpy.run_path(str(ROOT / "examples" / "grown_vocabulary.py"))
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "[[3.0, 3.0], [0.5, 0.5], [1.0, 1.0], [2.0, 2.0]]",
         "[[0.0, 0.0, 1.0, 0.0], [0.0, 0.0, 0.0, 1.0]]",
