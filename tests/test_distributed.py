@@ -46,11 +46,11 @@ def parallel(style, model):
     return model
 
 
-def restores_exactly(folder, style, source, meta=False, hidden=24):
+def restores_exactly(folder, style, source, meta=False, hidden=24, exchange=False):
     with torch.device("meta" if meta else "cpu"):
         model = network(hidden)
     rules = [Rule(r".*weight", permute=(1, 0))] if source == "transposed" else None
-    gpuckpt.torch.restore(parallel(style, model), folder / source, rules)
+    gpuckpt.torch.restore(parallel(style, model), folder / source, rules, exchange=exchange)
     expected, plain = weights(hidden), network(hidden)
     plain.load_state_dict(expected)
     gathered = {
@@ -97,6 +97,14 @@ def scenarios(folder):
     found |= {
         (style, "uneven"): restores_exactly(folder, style, "odd", hidden=11) for style in STYLES
     }
+
+    for style, source in zip(STYLES, SOURCES[1:]):
+        found[style, "exchanged"] = restores_exactly(folder, style, source, exchange=True)
+    state = {"w": table([Shard(1)], (4100, 64))["w"].to("meta")}
+    restore(state, folder / "table", [Rule("w", resize=True, fill=7)], exchange=True)
+    found["grown"] = np.array_equal(
+        state["w"].full_tensor(), np.pad(TABLE, [(0, 99), (0, 0)], constant_values=7)
+    )
 
     sizes, read_into = [], File.read_into
     File.read_into = lambda *a: sizes.append(a[3]) or read_into(*a)
@@ -182,7 +190,7 @@ def test_ranks_may_open_copies_but_not_different_steps(ranks, source, verify):
         assert not written
 
 
-@pytest.mark.parametrize("source", [*SOURCES, "meta", "uneven"])
+@pytest.mark.parametrize("source", [*SOURCES, "meta", "uneven", "exchanged"])
 @pytest.mark.parametrize("style", STYLES)
 def test_gathered_values_equal_the_checkpoints(ranks, style, source):
     assert [found[style, source] for found in ranks] == [True] * 4
@@ -199,6 +207,10 @@ def test_row_shards_read_each_byte_once(ranks):
 
 def test_shares_that_end_within_a_stored_row(ranks):
     assert [found["reshaped"] for found in ranks] == [True] * 4
+
+
+def test_an_exchange_fills_what_no_rank_reads(ranks):
+    assert [found["grown"] for found in ranks] == [True] * 4
 
 
 def test_column_shards_are_verified_whole(ranks):

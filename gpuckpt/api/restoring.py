@@ -17,11 +17,11 @@ from ..core.nesting import empty_branches, flatten
 from ..devices.base import Allocator, Device
 from ..engine import NEW, Progress, Run, Targets
 from ..engine.arrays import describe
-from ..engine.filling import fill
 from ..engine.sharing import Choice, Filler, Sharing
 from ..engine.team import Team
 from ..mapping.assignment import Assignment
 from ..mapping.feeds import Destinations, Target, Windows, in_file_order, requests_of
+from ..mapping.fills import fill_windows
 from ..mapping.matching import Matches
 from ..mapping.report import Report
 from ..mapping.rules import Rules, as_rules
@@ -128,8 +128,7 @@ def write(
         else column(())
     )
     try:
-        if len(filled):
-            fill(targets, {at: assignment.fills[windows.destination[at]] for at in filled.tolist()})
+        fill_windows(assignment.fills, windows, targets)
         run.finish(progress)
     except BaseException as error:
         if in_place:
@@ -144,9 +143,7 @@ def _bytes_of(catalog: Catalog, requests: engine.Requests) -> int:
     itemsize = column(kind.dtype.numpy.itemsize for kind in tensors.kinds)[
         tensors.kind[requests.tensor]
     ]
-    return int(
-        column(geometry.volume(view.region) for view in requests.views)[requests.view] @ itemsize
-    )
+    return int(column(view.size for view in requests.views)[requests.view] @ itemsize)
 
 
 def _note_touched(error: BaseException, assignment: Assignment, indices: Column) -> None:

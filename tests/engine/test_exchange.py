@@ -18,7 +18,7 @@ from gpuckpt.engine.targets import Targets
 from gpuckpt.mapping.assignment import Assignment
 from gpuckpt.mapping.feeds import Destinations, Target, Windows
 from tests.engine.test_plans import Views, random_view, read_bytes  # noqa: F401
-from tests.support import assert_same, cast, flip, random_shape, to_device, values
+from tests.support import assert_same, cast, cut, flip, random_shape, to_device, values
 from tests.thread_ranks import on_threads
 
 
@@ -81,9 +81,10 @@ def test_any_boxes_of_any_slices_are_right_and_read_once(tmp_path, seed, device)
     wholes, rules = dict(stored), []
     for name, array in stored.items():
         order = tuple(rng.sample(range(array.ndim), array.ndim))
-        rules.append(Rule(name, permute=order))
+        region = tuple(slice(None, None, rng.choice([1, 1, 1, 2, -1, -3])) for _ in order)
+        rules.append(Rule(name, region=region, permute=order))
         wide = "float64" if array.dtype.kind == "f" and rng.random() < 0.5 else array.dtype
-        wholes[name] = cast(array.transpose(order), wide)
+        wholes[name] = cast(cut(array, region).transpose(order), wide)
     boxes = {name: random_boxes(rng, array.shape, ranks) for name, array in wholes.items()}
     place, verify = rng.choice([device, device, [device, "cpu"]]), seed % 4 > 0
 
