@@ -102,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.fail(403, "AccessDenied", "Access Denied")
         if key in bucket.objects:
             return self.send_object(key, query)
-        if bucket.listable == "":
+        if bucket.listable == "" or bucket.absent == 404:
             return self.fail(404, "NoSuchKey", "The specified key does not exist.")
         return self.fail(bucket.absent, "AccessDenied", "Access Denied")
 
@@ -157,8 +157,11 @@ class _S3(_Handler):
         self.reply(200, f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode())
 
     def send_object(self, key, query):
-        stored = self.bucket.older[int(query.get("versionId", self.bucket.objects[key].generation))]
-        self.send_bytes(stored.data, {"ETag": f'"{stored.generation}"'})
+        version = query.get("versionId", str(self.bucket.objects[key].generation))
+        if not version.isdigit():
+            return self.fail(400, "InvalidArgument", "Invalid version id specified")
+        stored = self.bucket.older[int(version)]
+        return self.send_bytes(stored.data, {"ETag": f'"{stored.generation}"'})
 
 
 class _GCS(_Handler):

@@ -21,6 +21,7 @@ _RIGHTS = {
     "getter": ["Read"],
 }
 _SERVICES = "master", "volume", "filer", "s3"
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # for a bucket; more take 15 s at first
 
 
 class Seaweed(NamedTuple):
@@ -94,7 +95,7 @@ def seaweed(certificate=None, key=None):
     names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     *numbers, secure_port = _free_ports(len(names) + 1)
     ports = dict(zip(names, numbers))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, OFFLINE):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, OFFLINE | _ONE_VOLUME):
         config, log = Path(folder, "s3.json"), Path(folder, "log")
         config.write_text(json.dumps(_identities()))
         flags = ports | {
@@ -103,7 +104,6 @@ def seaweed(certificate=None, key=None):
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",  # so it holds no election
-            "master.volumeSizeLimitMB": 1024,
             "volume.max": 32,
             "filer.localSocket": f"{folder}/filer.sock",
             "s3": "true",

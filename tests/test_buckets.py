@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import threading
 import traceback
@@ -156,10 +155,10 @@ def test_a_folder_marker_is_no_checkpoint(server, bucket, marker):
 def test_a_replaced_or_deleted_object_has_changed(server, bucket, path):
     with opened(server, path) as ckpt:
         bucket.put(SHARD, bucket.objects[SHARD].data)
-        with pytest.raises(CheckpointError, match=f"{SHARD}: the file changed"):
+        with pytest.raises(CheckpointError, match=f"{SHARD}: .*the file changed"):
             ckpt.load()
         del bucket.objects[SHARD]
-        with pytest.raises(CheckpointError, match=f"{SHARD}: the file changed"):
+        with pytest.raises(CheckpointError, match=f"{SHARD}: .*the file changed"):
             ckpt.load()
 
 
@@ -183,21 +182,26 @@ def short_lived(server, monkeypatch):
     return {"token": Credentials("dummy-token")}, "dummy-token"
 
 
+MOMENTS = {
+    "at once": lambda seen: True,
+    "describing the shards": lambda seen: ".data-" in (seen[-1].key or ""),
+    "checking the index": lambda seen: (
+        seen[-1].key == "tf/m.index" and any(".data-" in (each.key or "") for each in seen)
+    ),
+    "reading": lambda seen: seen[-1].is_data,
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize("listable", ["", None])
-def test_expiry_is_named_whenever_it_comes(server, bucket, monkeypatch, listable):
+def test_expiry_is_named_whenever_it_comes(server, bucket, monkeypatch, listable, moment):
     options, name = short_lived(server, monkeypatch)
     bucket.listable = listable
-    load(server, "tf/m", **options)
-    count = len(bucket.seen)
-    # A client that has met an expiry starts anew, which is slow, so this takes a sample.
-    for moment in {0, count - 1, *random.Random(0).sample(range(count), 3)}:
-        bucket.seen.clear()
-        bucket.expired.clear()
-        bucket.before = lambda _, at=moment: len(bucket.seen) > at and bucket.expired.add(name)
-        with pytest.raises(CheckpointError, match="expired") as caught:
-            load(server, "tf/m", **options)
-        text = "".join(traceback.format_exception(caught.value, limit=0))
-        assert not any(word in text for word in ("changed", "missing", "Errno", "dummy"))
+    bucket.before = lambda _: MOMENTS[moment](bucket.seen) and bucket.expired.add(name)
+    with pytest.raises(CheckpointError, match="the credentials have expired") as caught:
+        load(server, "tf/m", **options)
+    text = "".join(traceback.format_exception(caught.value, limit=0))
+    assert not any(word in text for word in ("changed", "missing", "Errno", "dummy"))
 
 
 @s3_only

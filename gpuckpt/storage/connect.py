@@ -37,14 +37,16 @@ def store_of(
             parts = urlsplit(path)
             public = f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path or '/'}"
             return WebStore(parts, options or {}, usual), public
-        import fsspec
-
-        from .remote import RemoteStore
-
         has_login = scheme != "hf" and "@" in rest.partition("/")[0]
         if has_login or re.search(r"(?i)\?.*(?:signature|credential|token|sig)=", rest):
             raise ValueError("give credentials in storage_options, not in the URL")
-        return RemoteStore(fsspec.filesystem(scheme, **(options or {})), options or {}), path
+        if scheme in ("s3", "s3a"):
+            from .s3 import S3Store
+
+            return S3Store(path, options or {}, usual), path
+        from .buckets import BucketStore
+
+        return BucketStore(path, options or {}, usual), path
     except ImportError:
         packages = f"fsspec {_PACKAGES.get(scheme, 'aiohttp')}"
         raise CheckpointError(

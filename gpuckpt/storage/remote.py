@@ -1,21 +1,20 @@
-"""Object stores and web servers, through fsspec.
+"""What all stores have in common whose files lie on a server.
 
 A URL's user name, password and query stay in the store. The paths that the rest of the package
 sees, and prints, have none of them.
 """
 
-import contextlib
+import abc
+import fnmatch
 import functools
 import operator
 import os
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from ..core.errors import CheckpointError
-from .files import File, scatter
+from . import waiting
+from .files import File
 from .store import Store
 
 _T = TypeVar("_T")
@@ -23,43 +22,38 @@ _R = TypeVar("_R")
 
 REQUESTS = 16  # in flight at once
 PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime", "updated")
+# On GCS, only the generation stays the same when just the metadata changes.
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "mtime", "updated")
 
 
-class RemoteStore(Store):
+Info: TypeAlias = Mapping[str, Any]  # as in fsspec: "type", "size" and any of those keys
+
+
+class Version(NamedTuple):
+    size: int
+    stamp: Any
+
+
+class RemoteStore(Store, abc.ABC):
     """One is made for each checkpoint that is opened, so what it remembers is never stale."""
 
-    request_bytes = 4 << 20  # a client holds each reply whole, and twice while it joins it
+    request_bytes = 16 << 20  # a reply streams into its buffers, so it takes no memory of its own
     checks_replies = False  # whether `fetch` makes sure of the file's version
 
-    def __init__(self, filesystem: Any, options: Mapping[str, Any]) -> None:
-        self.filesystem = filesystem
-        self._secrets = sorted(_strings(options), key=len, reverse=True)
-        self._known: dict[str, Mapping[str, Any] | None] = {}
+    def __init__(self) -> None:
+        self._known: dict[str, Info | None] = {}
         self._busy = threading.local()
-        filesystem.invalidate_cache()
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         info = self._info(path)
         return (info and ("folder" if info["type"] == "directory" else "file")) or None
 
-    def names_in(self, folder: str) -> list[str]:
-        if self.kind(folder) != "folder":
-            return []
-        with self.reporting(folder):
-            listing = self.filesystem.ls(folder, detail=True)
-        found = {os.path.basename(info["name"].rstrip("/")): info for info in listing}
-        self._known.update((os.path.join(folder, name), info) for name, info in found.items())
-        return sorted(found)
-
     def glob(self, pattern: str) -> list[str]:
-        import fnmatch
-
         folder, name = os.path.split(pattern)
         return [os.path.join(folder, n) for n in fnmatch.filter(self.names_in(folder), name)]
 
     def file(self, path: str) -> File:
-        return _RemoteFile(self, path, self._info(path))
+        return RemoteFile(self, path, self._info(path))
 
     def files(self, paths: Sequence[str]) -> list[File]:
         return self.map(self.file, paths)
@@ -68,67 +62,38 @@ class RemoteStore(Store):
         if len(items) < 2 or hasattr(self._busy, "working"):
             return super().map(function, items)
         mark = functools.partial(setattr, self._busy, "working", True)
-        with ThreadPoolExecutor(REQUESTS, "gpuckpt", mark) as pool:
+        with waiting.helpers(REQUESTS, mark) as pool:
             return list(pool.map(function, items))
 
-    def describe(self, path: str) -> Mapping[str, Any] | None:
+    @abc.abstractmethod
+    def names_in(self, folder: str) -> list[str]: ...
+
+    @abc.abstractmethod
+    def describe(self, path: str) -> Info | None:
         """Ask the server what is at a path now."""
-        with self.reporting(path), contextlib.suppress(FileNotFoundError):
-            self.filesystem.invalidate_cache(path)
-            info: Mapping[str, Any] = self.filesystem.info(path)
-            return info
-        return None
 
-    def fetch(self, file: "_RemoteFile", offset: int, buffers: Sequence[Any], size: int) -> None:
+    @abc.abstractmethod
+    def fetch(self, file: "RemoteFile", offset: int, buffers: Sequence[Any], size: int) -> None:
         """Fill buffers with a range of a file."""
-        with self.reporting(file.path):
-            data = self.filesystem.cat_file(file.path, start=offset, end=offset + size)
-        if len(data) != size:
-            raise CheckpointError(
-                f"the server sent {len(data):,} bytes for a range of {size:,}: it ignores ranges, "
-                "or the file has changed",
-                file.path,
-            )
-        scatter(data, 0, buffers)
 
-    @contextlib.contextmanager
-    def reporting(self, path: str) -> Iterator[None]:
-        """Turn a client's error into ours. It is not chained, as its text may hold secrets."""
-        try:
-            yield
-            return
-        except CheckpointError:
-            raise
-        except Exception as error:
-            text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", f"{type(error).__name__}: {error}")
-        for secret in self._secrets:
-            text = text.replace(secret, "...")
-        problem = CheckpointError(f"the request failed ({text[:300]})", path)
-        try:
-            raise problem from None
-        finally:
-            problem.__context__ = None
-
-    def _info(self, path: str) -> Mapping[str, Any] | None:
+    def _info(self, path: str) -> Info | None:
         if path not in self._known:
-            self._known[path] = self.describe(path)
+            self._known[path] = self._look_up(path)
         return self._known[path]
 
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for item in value.values():
-            yield from _strings(item)
-    elif isinstance(value, str) and len(value) >= 4 and "://" not in value:
-        yield from {value, value.split()[-1] if value.split() else value}  # as in "Bearer TOKEN"
+    def _look_up(self, path: str) -> Info | None:
+        """Describe a path for the first time, when it may be only a guess."""
+        return self.describe(path)
 
 
-def _version(info: Mapping[str, Any] | None) -> Any:
-    return info and (info["size"], next((info[k] for k in _VERSION_KEYS if info.get(k)), None))
+def _version(info: Info | None) -> Version:
+    if not info:
+        return Version(-1, None)
+    return Version(info["size"], next((info[key] for key in _VERSION_KEYS if info.get(key)), None))
 
 
-class _RemoteFile(File):
-    def __init__(self, store: RemoteStore, path: str, info: Mapping[str, Any] | None) -> None:
+class RemoteFile(File):
+    def __init__(self, store: RemoteStore, path: str, info: Info | None) -> None:
         self._store, self.path, self.version = store, path, _version(info)
         self.size, self.fault, self.request_bytes = 0, None, store.request_bytes
         if info and info["type"] != "directory":

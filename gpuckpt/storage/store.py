@@ -15,8 +15,12 @@ _KEPT_OPEN = 32
 
 
 class Store:
-    can_list = True  # if not, `names_in` finds only the usual names
     caveat = ""  # ends a message that says that something is not there
+
+    @property
+    def can_list(self) -> bool:
+        """If not, `names_in` finds only the usual names."""
+        return True
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         """Say what is at a path. A broken link counts as a file, so that it is reported."""
