@@ -1,6 +1,7 @@
 """Loads from SeaweedFS, which checks every signature and right."""
 
 import base64
+import contextlib
 import os
 import subprocess
 
@@ -79,7 +80,7 @@ def test_wrong_credentials_are_named(server, wrong, cause):
         load(server, "hf", **wrong)
 
 
-def test_the_command_line_takes_a_profile(server, tmp_path, monkeypatch, capsys):
+def test_the_command_line_takes_a_profile(server, tmp_path, monkeypatch):
     options = server.options("getter")
     (tmp_path / "config").write_text(
         f"[profile work]\nendpoint_url = {server.endpoint}\n"
@@ -143,7 +144,8 @@ def test_a_folder_marker(server, files):
     assert_all_same(load(server, "run.ckpt"), ARRAYS)
 
 
-def test_the_benchmark_runs(tmp_path, capsys, monkeypatch):
+def test_the_benchmark_runs(server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(buckets, "seaweed", lambda: contextlib.nullcontext(server))
     monkeypatch.setattr(measure, "_SHORT", 0)
     for contest in buckets.contests(tmp_path, True):
         measure.run(contest, 1)
