@@ -61,7 +61,9 @@ def contests(folder: Path, tiny: bool) -> Iterator[Contest]:
 def _with_boto3(client: Any, sizes: dict[str, int], copy: Path) -> Any:
     from boto3.s3.transfer import TransferConfig, create_transfer_manager
 
-    config = TransferConfig(max_concurrency=_THREADS, multipart_chunksize=_STEP, io_chunksize=1 << 20)
+    config = TransferConfig(
+        max_concurrency=_THREADS, multipart_chunksize=_STEP, io_chunksize=1 << 20
+    )
     with create_transfer_manager(client, config) as manager:
         transfers = [manager.download(BUCKET, key, str(copy / Path(key).name)) for key in sizes]
         for transfer in transfers:

@@ -146,7 +146,9 @@ class _S3(_Handler):
 
     def send_listing(self, keys, folders, query):
         tag = "Version" if "versions" in query else "Contents"
-        entries = [f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders]
+        entries = [
+            f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders
+        ]
         for key in keys:
             stored = self.bucket.objects[key]
             entries.append(

@@ -95,7 +95,10 @@ def seaweed(certificate=None, key=None):
     names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     *numbers, secure_port = _free_ports(len(names) + 1)
     ports = dict(zip(names, numbers))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, OFFLINE | _ONE_VOLUME):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, OFFLINE | _ONE_VOLUME),
+    ):
         config, log = Path(folder, "s3.json"), Path(folder, "log")
         config.write_text(json.dumps(_identities()))
         flags = ports | {

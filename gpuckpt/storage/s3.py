@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec.asyn
 import fsspec.config
-import s3fs
-from botocore.exceptions import ClientError
-from botocore.httpsession import ProxyConfiguration, get_cert_path
-from botocore.utils import get_environ_proxies
+import s3fs  # type: ignore[import-untyped]
+from botocore.exceptions import ClientError  # type: ignore[import-untyped]
+from botocore.httpsession import ProxyConfiguration, get_cert_path  # type: ignore[import-untyped]
+from botocore.utils import get_environ_proxies  # type: ignore[import-untyped]
 
 from ..core.errors import CheckpointError
 from .buckets import REFUSALS, AbsentError, BucketStore, ExpiredError, RefusedError

@@ -23,7 +23,7 @@ ODD_NAME = "a b+c%20d=é&(1)~'.safetensors"
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
     path = tmp_path_factory.mktemp("tls") / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test".split()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
     command += ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*command, "-out", path, "-keyout", path.with_suffix(".key")], check=True)
     return path
