@@ -52,8 +52,9 @@ class Bucket:
     absent: int = 403  # the status for what is absent, unless the whole bucket may be listed
     denied: set = field(default_factory=set)  # keys
     expired: set = field(default_factory=set)  # access keys and tokens
+    labels: dict = field(default_factory=dict)  # more headers, for every object on S3
     region: str = "us-east-1"
-    before: object = id  # may wait, or change the bucket
+    before: object = id  # is called with each request, and may wait or change the bucket
     seen: list = field(default_factory=list)
 
     def put(self, key, data):
@@ -117,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def send_bytes(self, data, headers):
-        if not self.span:
+        if self.span in (None, range(len(data))):
             return self.reply(200, data, headers)
         first, stop = self.span.start, min(self.span.stop, len(data))
         if first >= stop:
@@ -163,7 +164,9 @@ class _S3(_Handler):
         if not version.isdigit():
             return self.fail(400, "InvalidArgument", "Invalid version id specified")
         stored = self.bucket.older[int(version)]
-        return self.send_bytes(stored.data, {"ETag": f'"{stored.generation}"'})
+        return self.send_bytes(
+            stored.data, {"ETag": f'"{stored.generation}"', **self.bucket.labels}
+        )
 
 
 class _GCS(_Handler):

@@ -21,7 +21,6 @@ _RIGHTS = {
     "getter": ["Read"],
 }
 _SERVICES = "master", "volume", "filer", "s3"
-_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # for a bucket; more take 15 s at first
 
 
 class Seaweed(NamedTuple):
@@ -91,13 +90,16 @@ def _wait_until_writable(server, process, log):
 
 @contextlib.contextmanager
 def seaweed(certificate=None, key=None):
-    """Run `weed` from the path, with two empty buckets. With a certificate it serves TLS too."""
+    """Run `weed` from the path, with two buckets.
+
+    With a certificate it serves TLS too, to clients that show the same one.
+    """
     names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     *numbers, secure_port = _free_ports(len(names) + 1)
     ports = dict(zip(names, numbers))
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, OFFLINE | _ONE_VOLUME),
+        mock.patch.dict(os.environ, OFFLINE),
     ):
         config, log = Path(folder, "s3.json"), Path(folder, "log")
         config.write_text(json.dumps(_identities()))
@@ -115,7 +117,13 @@ def seaweed(certificate=None, key=None):
             "s3.port.iceberg": 0,
         }
         if certificate:
-            flags |= {"s3.port.https": secure_port, "s3.cert.file": certificate, "s3.key.file": key}
+            flags |= {
+                "s3.port.https": secure_port,
+                "s3.cert.file": certificate,
+                "s3.key.file": key,
+                "s3.cacert.file": certificate,
+                "s3.tlsVerifyClientCert": "true",
+            }
         command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
         with log.open("w") as output:
             process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)

@@ -1,8 +1,13 @@
 """S3 and GCS, through their real clients, against mocks that refuse, expire and stall."""
 
+import importlib
 import json
 import os
+import random
+import re
+import shutil
 import signal
+import sys
 import threading
 import traceback
 import types
@@ -38,6 +43,9 @@ def running(request):
     with pytest.MonkeyPatch.context() as patch, mock_bucket(request.param) as server:
         for name, value in OFFLINE.items():
             patch.setenv(name, value)
+        # If gcsfs was imported before, its default class would ask Google for the bucket's type.
+        plain = importlib.import_module("gcsfs.core").GCSFileSystem
+        fsspec.register_implementation("gs", plain, clobber=True)
         yield server
 
 
@@ -135,6 +143,24 @@ def test_ranks_that_cannot_be_counted_are_an_error(server, bucket):
     bucket.listable, bucket.denied = None, {name}
     with pytest.raises(CheckpointError, match="would look smaller"):
         load(server, "ranks")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_rights_give_the_whole_model_or_an_error(server, bucket, seed):
+    choose = random.Random(seed)
+    path = choose.choice(["hf", SHARD, "tf", "tf/m"])
+    keys = [key for key in bucket.objects if key.startswith(path[:2])]
+    bucket.listable = choose.choice(["", None, "hf/", "tf/"])
+    bucket.absent, bucket.denied = choose.choice([403, 404]), {denied := choose.choice(keys)}
+    try:
+        found = load(server, path)
+    except CheckpointError as error:
+        found = str(error)
+    if isinstance(found, str):
+        assert re.search("(?i)denied", found)
+    else:
+        assert denied.endswith((".json", "checkpoint"))  # the files can be found without these
+        assert_all_same(found, ARRAYS)
 
 
 def test_no_other_bucket_is_asked(server, bucket, files):
@@ -259,6 +285,16 @@ def test_ctrl_c_ends_a_stalled_load(server, bucket, stalls):
     assert_all_same(load(server, "hf"), ARRAYS)
 
 
+@s3_only
+def test_a_signature_is_not_kept_until_it_is_too_old(server, bucket, monkeypatch):
+    monkeypatch.setattr("gpuckpt.storage.s3._SIGNATURE_SECONDS", -1)
+    with opened(server, "hf") as ckpt:
+        late = datetime.now(UTC).replace(year=2100, day=1, tzinfo=None)
+        monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: late)
+        ckpt.load()
+    assert all(each.headers["x-amz-date"].startswith("2100") for each in data_requests(bucket))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_reads_what_its_parent_opened(server):
     with opened(server, "hf") as ckpt:
@@ -366,6 +402,25 @@ def test_a_bucket_in_another_region(server, bucket):
 
 
 @s3_only
+def test_an_encoding_is_only_a_label(server, bucket):
+    bucket.labels = {"Content-Encoding": "aws-chunked"}
+    assert_all_same(load(server, "hf"), ARRAYS)
+
+
+@s3_only
+def test_another_client_for_the_scheme_is_used(server, bucket, monkeypatch):
+    class Counting(fsspec.get_filesystem_class("s3")):
+        async def _cat_file(self, path, **options):
+            sizes.append(len(data := await super()._cat_file(path, **options)))
+            return data
+
+    sizes = []
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", Counting)
+    assert_all_same(load(server, "hf"), ARRAYS)
+    assert sum(sizes) >= sum(array.nbytes for array in ARRAYS.values())
+
+
+@s3_only
 def test_an_older_version(server, bucket):
     old = bucket.objects["plain.safetensors"]
     bucket.put("plain.safetensors", bytes(len(old.data)))
@@ -376,8 +431,6 @@ def test_an_older_version(server, bucket):
 
 @pytest.mark.parametrize("scheme", ["memory", "zip"])
 def test_file_systems_without_a_server(files, tmp_path, scheme):
-    import shutil
-
     if scheme == "zip":
         options = {"fo": shutil.make_archive(tmp_path / "all", "zip", files)}
     else:

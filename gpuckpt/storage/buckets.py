@@ -20,6 +20,7 @@ from .remote import Info, RemoteFile, RemoteStore
 _T = TypeVar("_T")
 
 REFUSALS = (400, 401, 403)
+_FILES = (".index", ".json", ".safetensors", ".metadata")  # guesses that are never folders
 _BUCKET = re.compile(r"(?:s3a?|gs|gcs)://[^/]*")
 # Google says "Invalid Credentials" for a token that has expired.
 _EXPIRY = re.compile(
@@ -67,12 +68,13 @@ class BucketStore(RemoteStore):
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         found = super().kind(path)
-        if found or not self.refuses(path) or path.endswith((".index", ".json")):
+        is_given = path.rstrip("/") == self._given
+        if found or not self.refuses(path) or (path.endswith(_FILES) and not is_given):
             return found
         listing = self._listing(path)
         if self._guess_names(path) if isinstance(listing, RefusedError) else listing:
             return "folder"
-        if path.rstrip("/") == self._given:
+        if is_given:
             self.caveat = (
                 ", or none that you may read; as you may not list the folder, try the path of "
                 f"one of the checkpoint's files; {self._refused[path]}"
@@ -80,7 +82,8 @@ class BucketStore(RemoteStore):
         return None
 
     def names_in(self, folder: str) -> list[str]:
-        if self.kind(folder) != "folder" and not self.refuses(folder):
+        is_listed = isinstance(self._listings.get(folder), dict)
+        if not (is_listed or self.kind(folder) == "folder" or self.refuses(folder)):
             return []
         listing = self._listing(folder)
         if not isinstance(listing, RefusedError):

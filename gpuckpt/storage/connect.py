@@ -44,7 +44,9 @@ def store_of(
             from .hub import HubStore
 
             return HubStore(path, options or {}), path
-        if scheme in ("s3", "s3a"):
+        import fsspec
+
+        if fsspec.get_filesystem_class(scheme).__module__ == "s3fs.core":
             from .s3 import S3Store
 
             return S3Store(path, options or {}, usual), path

@@ -23,7 +23,7 @@ from botocore.exceptions import ClientError  # type: ignore[import-untyped]
 from botocore.httpsession import ProxyConfiguration, get_cert_path  # type: ignore[import-untyped]
 from botocore.utils import get_environ_proxies  # type: ignore[import-untyped]
 
-from ..core.errors import CheckpointError
+from ..core.errors import CheckpointError, NotFoundError
 from .buckets import REFUSALS, AbsentError, BucketStore, ExpiredError, RefusedError
 from .http import Client, Reply, Request, Settings, TransientError
 from .remote import REQUESTS, Info, RemoteFile, RemoteStore
@@ -108,10 +108,12 @@ class S3Store(BucketStore):
         cause = error.__cause__ or error  # s3fs turns most of botocore's errors into an errno
         if isinstance(cause, OSError) and cause.errno:  # as for a token's file that is missing
             return CheckpointError, f"{type(cause).__name__}: {cause}"
-        if not isinstance(cause, ClientError) or isinstance(error, FileNotFoundError):
+        if not isinstance(cause, ClientError):
             return super().judge(error)
         code, message = (cause.response["Error"].get(part, "") for part in ("Code", "Message"))
         said = f"{code}: {message}"
+        if isinstance(error, FileNotFoundError):
+            return NotFoundError if code == "NoSuchBucket" else AbsentError, said
         if code in _EXPIRED or super().judge(cause)[0] is ExpiredError:
             return ExpiredError, said
         status = cause.response["ResponseMetadata"]["HTTPStatusCode"]
@@ -161,6 +163,11 @@ def _check_reply(file: RemoteFile, reply: Reply) -> None:
         raise file.changed()
     if reply.status not in (200, 206):
         raise _RejectedError(reply.refusal().cause, file.path)
+    # On S3 this is only a label, which some uploaders leave as "aws-chunked".
+    reply.headers.discard("Content-Encoding")
+    if reply.status == 200 and reply.headers.get("Content-Length") == str(file.size):
+        # Some servers answer so if the range is the whole object.
+        reply.status, reply.headers["Content-Range"] = 206, f"bytes 0-{file.size - 1}/{file.size}"
     stamp = reply.headers.get("ETag")
     if not stamp and (date := reply.headers.get("Last-Modified")):
         stamp = str(email.utils.parsedate_to_datetime(date))

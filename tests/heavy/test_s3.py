@@ -80,6 +80,11 @@ def test_wrong_credentials_are_named(server, wrong, cause):
         load(server, "hf", **wrong)
 
 
+def test_a_mistyped_bucket(server):
+    with pytest.raises(CheckpointError, match="NoSuchBucket"):
+        gpuckpt.load("s3://fiels/hf", storage_options=server.options())
+
+
 def test_the_command_line_takes_a_profile(server, tmp_path, monkeypatch):
     options = server.options("getter")
     (tmp_path / "config").write_text(
@@ -98,14 +103,18 @@ def test_tls(server, certificate, monkeypatch, trust):
     verify = {"option": str(certificate), "environment": None, "anyone": False}[trust]
     if trust == "environment":
         monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
-    options = {"endpoint_url": server.secure_endpoint, "client_kwargs": {"verify": verify}}
+    options = {
+        "endpoint_url": server.secure_endpoint,
+        "client_kwargs": {"verify": verify},
+        "config_kwargs": {"client_cert": (str(certificate), str(certificate.with_suffix(".key")))},
+    }
     assert_all_same(load(server, "hf", **options), ARRAYS)
 
 
 def test_an_unknown_authority_is_not_trusted(server, monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     once = {"retries": {"total_max_attempts": 1}}
-    with pytest.raises(CheckpointError, match="SSL"):
+    with pytest.raises(CheckpointError, match="certificate verify failed|SSL validation"):
         load(server, "hf", endpoint_url=server.secure_endpoint, config_kwargs=once)
 
 
