@@ -439,3 +439,8 @@ def test_file_systems_without_a_server(files, tmp_path, scheme):
     for path in ("hf", "tf", "tf/m", "plain.safetensors"):
         assert_all_same(gpuckpt.load(f"{scheme}://{path}", storage_options=options), ARRAYS)
     fsspec.filesystem("memory").store.clear()
+
+
+def test_a_file_system_that_has_no_listings(files, monkeypatch):
+    monkeypatch.setattr(fsspec.get_filesystem_class("local"), "ls", fsspec.AbstractFileSystem.ls)
+    assert_all_same(gpuckpt.load(f"local://{files}/{SHARD}"), ARRAYS)

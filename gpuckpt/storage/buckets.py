@@ -15,12 +15,11 @@ import fsspec
 from ..core.errors import CheckpointError, NotFoundError
 from . import waiting
 from .files import scatter
-from .remote import Info, RemoteFile, RemoteStore
+from .remote import SELDOM_FOLDERS, Info, RemoteFile, RemoteStore
 
 _T = TypeVar("_T")
 
 REFUSALS = (400, 401, 403)
-_FILES = (".index", ".json", ".safetensors", ".metadata")  # guesses that are never folders
 _BUCKET = re.compile(r"(?:s3a?|gs|gcs)://[^/]*")
 # Google says "Invalid Credentials" for a token that has expired.
 _EXPIRY = re.compile(
@@ -69,10 +68,11 @@ class BucketStore(RemoteStore):
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         found = super().kind(path)
         is_given = path.rstrip("/") == self._given
-        if found or not self.refuses(path) or (path.endswith(_FILES) and not is_given):
+        if found or not self.refuses(path) or (path.endswith(SELDOM_FOLDERS) and not is_given):
             return found
         listing = self._listing(path)
-        if self._guess_names(path) if isinstance(listing, RefusedError) else listing:
+        names = self._present(path, self._usual) if isinstance(listing, RefusedError) else listing
+        if names:
             return "folder"
         if is_given:
             self.caveat = (
@@ -91,7 +91,7 @@ class BucketStore(RemoteStore):
             return sorted(listing)
         if self.can_list:  # so the caller takes the names for complete
             raise CheckpointError(listing.cause, folder)
-        return self._guess_names(folder)
+        return self._present(folder, self._usual)
 
     def glob(self, pattern: str) -> list[str]:
         if isinstance(listing := self._listing(os.path.dirname(pattern)), RefusedError):
@@ -152,8 +152,10 @@ class BucketStore(RemoteStore):
         if _EXPIRY.search(said):
             return ExpiredError, said
         status = getattr(error, "code", None) or getattr(error, "status_code", None)
-        is_forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
-        return RefusedError if is_forbidden or status in REFUSALS else CheckpointError, said
+        is_forbidden = status in REFUSALS or str(error).startswith("Forbidden")  # as gcsfs says
+        if is_forbidden or isinstance(error, PermissionError | NotImplementedError):
+            return RefusedError, said
+        return CheckpointError, said
 
     def _look_up(self, path: str) -> Info | None:
         if not self._is_inside(path):
@@ -167,9 +169,8 @@ class BucketStore(RemoteStore):
             self._refused[path] = refusal.cause
             return None
         # Some tools mark a folder with an empty object of the same name.
-        if info and _is_empty_file(info) and isinstance(inside := self._listing(path), dict):
-            return {"type": "directory", "size": 0} if inside else info
-        return info
+        inside = self._listing(path) if self._bucket and info and _is_empty_file(info) else None
+        return {"type": "directory", "size": 0} if isinstance(inside, dict) and inside else info
 
     def _is_inside(self, path: str) -> bool:
         """Say no to a guess such as BUCKET.index, which would be somebody else's bucket."""
@@ -185,12 +186,8 @@ class BucketStore(RemoteStore):
             except AbsentError:
                 self._listings[folder] = {}
             except RefusedError as refusal:
-                self._listings[folder] = refusal
+                self._listings[folder] = refusal.detached()
         return self._listings[folder]
-
-    def _guess_names(self, folder: str) -> list[str]:
-        found = self.map(self._info, [os.path.join(folder, name) for name in self._usual])
-        return sorted(name for name, info in zip(self._usual, found) if info)
 
     def _without_secrets(self, text: str) -> str:
         text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", text)

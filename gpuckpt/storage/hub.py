@@ -25,7 +25,6 @@ from .files import flat_views
 from .http import Client, Reply, Request
 from .redirects import Redirects
 from .remote import PAGE, RemoteStore
-from .web import WebStore
 from .web_options import web_options
 
 _T = TypeVar("_T")
@@ -52,7 +51,6 @@ class _Entry(msgspec.Struct):
 
 
 class HubStore(RemoteStore):
-    request_bytes = WebStore.request_bytes
     checks_replies = True
 
     def __init__(self, path: str, options: Mapping[str, Any]) -> None:

@@ -22,6 +22,7 @@ _R = TypeVar("_R")
 
 REQUESTS = 16  # in flight at once
 PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
+SELDOM_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".pb", ".distcp", ".index", ".json")
 # On GCS, only the generation stays the same when just the metadata changes.
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "mtime", "updated")
 
@@ -80,6 +81,11 @@ class RemoteStore(Store, abc.ABC):
         if path not in self._known:
             self._known[path] = self._look_up(path)
         return self._known[path]
+
+    def _present(self, folder: str, names: Sequence[str]) -> list[str]:
+        """Return the names that are in a folder, by asking for each."""
+        found = self.map(self._info, [os.path.join(folder, name) for name in names])
+        return sorted(name for name, info in zip(names, found) if info)
 
     def _look_up(self, path: str) -> Info | None:
         """Describe a path for the first time, when it may be only a guess."""

@@ -12,12 +12,11 @@ from ..core.errors import CheckpointError
 from .files import File
 from .http import Client, Reply, Request
 from .redirects import Redirects
-from .remote import PAGE, RemoteStore
+from .remote import PAGE, SELDOM_FOLDERS, RemoteStore
 from .web_options import web_options
 
 # Small files, which are fetched with their size.
 _METADATA = (".index", ".json", "checkpoint", ".metadata", "latest")
-_SELDOM_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".pb", ".distcp", ".index", ".json")
 
 
 class _Refusal(NamedTuple):
@@ -26,7 +25,6 @@ class _Refusal(NamedTuple):
 
 
 class WebStore(RemoteStore):
-    request_bytes = 16 << 20  # a reply streams into its buffers, so it takes no memory of its own
     checks_replies = True
     can_list = False
     caveat = "; HTTP cannot list a folder, so try the URL of one of the checkpoint's files"
@@ -43,7 +41,7 @@ class WebStore(RemoteStore):
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if not self._known and not self._url.query and not path.endswith("/"):
             # Resolving the first path may ask about each of these, a round trip at a time.
-            names = [] if path.endswith(_SELDOM_FOLDERS) else self._usual
+            names = [] if path.endswith(SELDOM_FOLDERS) else self._usual
             inside = [os.path.join(path, name) for name in names]
             self.map(self._guess, [path, path + ".index", *inside])
         if not path.endswith("/") and super().kind(path):
@@ -69,10 +67,9 @@ class WebStore(RemoteStore):
 
     def names_in(self, folder: str) -> list[str]:
         # The given path, and any folder on the way to it, may be named like a file.
-        if not f"{self.given}/".startswith(f"{folder}/") and folder.endswith(_SELDOM_FOLDERS):
+        if not f"{self.given}/".startswith(f"{folder}/") and folder.endswith(SELDOM_FOLDERS):
             return []
-        found = self.map(self._info, [os.path.join(folder, name) for name in self._usual])
-        return sorted(name for name, info in zip(self._usual, found) if info)
+        return self._present(folder, self._usual)
 
     def file(self, path: str) -> File:
         file = super().file(path)

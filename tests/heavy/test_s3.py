@@ -114,7 +114,7 @@ def test_tls(server, certificate, monkeypatch, trust):
 def test_an_unknown_authority_is_not_trusted(server, monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     once = {"retries": {"total_max_attempts": 1}}
-    with pytest.raises(CheckpointError, match="certificate verify failed|SSL validation"):
+    with pytest.raises(CheckpointError, match=r"certificate verify failed|SSL validation"):
         load(server, "hf", endpoint_url=server.secure_endpoint, config_kwargs=once)
 
 
