@@ -19,6 +19,8 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.engine.crew import Crew
+from gpuckpt.storage import waiting
 from tests.mock_buckets import OFFLINE, mock_bucket
 from tests.support import FIXTURES, assert_all_same, assert_same, values
 
@@ -266,14 +268,34 @@ def test_a_token_is_renewed_when_its_time_is_up(server, bucket):
         assert_all_same(ckpt.load(), ARRAYS)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A timer that sends it. As after a load to a GPU, it ends no wait that has no timeout."""
+    signal.siginterrupt(signal.SIGINT, False)
+    yield threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    signal.siginterrupt(signal.SIGINT, True)
+
+
+def test_ctrl_c_reaches_a_caller_that_only_waits_for_its_helpers(ctrl_c):
+    def stall(number):
+        ctrl_c.start()
+        waiting.pause(5)
+        timed_out.append(number)
+
+    timed_out = []
+    with pytest.raises(KeyboardInterrupt), Crew() as crew:
+        crew.start(stall, 1)
+    assert not timed_out
+
+
 @pytest.mark.parametrize("stalls", ["data", "headers"])
-def test_ctrl_c_ends_a_stalled_load(server, bucket, stalls):
+def test_ctrl_c_ends_a_stalled_load(server, bucket, ctrl_c, stalls):
     released, once, timed_out = threading.Event(), threading.Lock(), []
 
     def stall(request):
         if request.is_data or (stalls == "headers" and "-of-" in (request.key or "")):
             if once.acquire(blocking=False):
-                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+                ctrl_c.start()
             if not released.wait(5):
                 timed_out.append(request)
 

@@ -56,6 +56,9 @@ class Crew:
             return
         while self._busy:
             try:
+                with self.lock:  # under SA_RESTART, Ctrl-C ends only a wait that has a timeout
+                    while self.working and not self.error:
+                        self.changed.wait(waiting.TICK)
                 with self._busy[-1]:
                     self._busy.pop()
             except BaseException as interrupt:

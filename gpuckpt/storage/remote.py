@@ -64,7 +64,8 @@ class RemoteStore(Store, abc.ABC):
             return super().map(function, items)
         mark = functools.partial(setattr, self._busy, "working", True)
         with waiting.helpers(REQUESTS, mark) as pool:
-            return list(pool.map(function, items))
+            # Once a library has set SA_RESTART, Ctrl-C ends only a wait that has a timeout.
+            return waiting.detached(lambda: list(pool.map(function, items)))
 
     @abc.abstractmethod
     def names_in(self, folder: str) -> list[str]: ...
