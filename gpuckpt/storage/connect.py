@@ -46,9 +46,13 @@ def store_of(
             return HubStore(path, options or {}), path
         import fsspec
 
-        from .remote import RemoteStore
+        if fsspec.get_filesystem_class(scheme).__module__ == "s3fs.core":
+            from .s3 import S3Store
 
-        return RemoteStore(fsspec.filesystem(scheme, **(options or {})), options or {}), path
+            return S3Store(path, options or {}, usual), path
+        from .buckets import BucketStore
+
+        return BucketStore(path, options or {}, usual), path
     except ImportError:
         packages = f"fsspec urllib3 {_PACKAGES.get(scheme, '')}".rstrip()
         raise CheckpointError(
