@@ -12,6 +12,7 @@ import numpy as np
 from ..core.columns import Column, column, filled
 from ..core.errors import CheckpointError, MismatchError
 from ..devices.base import CastOverflowError, Session, Work
+from ..storage import waiting
 from .checksums import Checksums
 from .cold import reader_for
 from .crew import Crew
@@ -136,7 +137,7 @@ class Run:
                     raise self._crew.error
                 if self._finished >= jobs:
                     return self._finished
-                self._changed.wait()
+                self._changed.wait(waiting.TICK)  # Ctrl-C may end only a wait that has a timeout
             self._report(progress)
 
     def check_process(self) -> None:
