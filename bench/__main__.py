@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from . import (
+    buckets,
     chart,
     features,
     loads,
@@ -19,6 +20,7 @@ from . import (
     ready,
     scaling,
     torch_files,
+    web,
 )
 
 # Each suite's parts take a folder and `tiny`, and yield contests.
@@ -34,7 +36,9 @@ CONTESTS = {
     "others": {
         "merge": features.merging,
         "cli": processes.command_line,
-        "remote": processes.remote,
+        "remote": web.remote,
+        "nginx": web.nginx,
+        "s3": buckets.contests,
     },
 }
 # These print tables of their own.

@@ -1,5 +1,6 @@
 """Whole loads of each format, with the page cache warm and cold."""
 
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -80,13 +81,19 @@ def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
         yield from _using(path, workload, title)
     if key in _LOOPS:
         yield from _loops(path, load, title, _LOOPS[key])
-    if key in ("v2", "v1-columns", "dcp"):
+    if key in ("v2", "v2-columns", "v1-columns", "safetensors", "experts", "dcp"):
+        yield from _cold(path, load)
+
+
+def _cold(path: Path, load: Contest) -> Iterator[Contest]:
+    for way, flags in [("buffered", 0), ("direct", os.O_DIRECT)]:
         plain = {
-            f"plain read, {threads} thread{'s' * (threads > 1)}": partial(floor, threads)
+            f"plain read, {threads} at once": partial(peers.read_floor, path, threads, flags)
             for threads in (1, 2, 8)
         }
-        cold = partial(page_cache.forget, peers.files_of(path))
-        yield Contest(f"cold {load.title}", ours, plain, load.nbytes, 0.9, before=cold, agree=False)
+        forget = partial(page_cache.forget, peers.files_of(path))
+        title = f"cold {load.title}, beside {way} reads"
+        yield Contest(title, load.ours, plain, load.nbytes, 0.9, before=forget, agree=False)
 
 
 def _on_the_host(ways: dict[str, Load], path: Path) -> Contenders:

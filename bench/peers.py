@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuckpt.core.limits import CORES
-from gpuckpt.devices.host import HOST
+from gpuckpt.core.pages import HUGE_PAGE, allocate
 
 from .workloads import Shapes, Workload
 
@@ -22,18 +22,20 @@ def files_of(path: Path) -> list[Path]:
     return sorted((path if path.is_dir() else path.parent).iterdir())
 
 
-def read_floor(path: Path, threads: int = CORES, step: int = 8 << 20) -> list[Any]:
+def read_floor(path: Path, threads: int = CORES, flags: int = 0, step: int = 8 << 20) -> list[Any]:
     """Read a checkpoint's files into fresh memory, and do nothing else.
 
     The memory is aligned to huge pages as gpuckpt's is. That of `np.empty` takes twice as long.
     """
-    specs = {file: ((file.stat().st_size,), np.dtype(np.uint8)) for file in files_of(path)}
-    files = dict(zip(specs, HOST.empty(list(specs.values()))[0]))
-    runs = [(file, at) for file, data in files.items() for at in range(0, data.size, step)]
+    sizes = {file: file.stat().st_size for file in files_of(path)}
+    unit = HUGE_PAGE if flags & os.O_DIRECT else 1  # a direct read takes whole, aligned sectors
+    whole = {file: size + -size % unit for file, size in sizes.items()}
+    files = {file: allocate(size)[:size] for file, size in whole.items()}
+    runs = [(file, at) for file, size in sizes.items() for at in range(0, size, step)]
 
     def read(run: tuple[Path, int]) -> None:
         file, at = run
-        with open(file, "rb", buffering=0) as opened:
+        with open(os.open(file, flags), "rb", buffering=0) as opened:
             os.preadv(opened.fileno(), [files[file][at : at + step]], at)
 
     if len(runs) <= 2 or threads == 1:

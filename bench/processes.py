@@ -1,20 +1,13 @@
 """Work that takes new processes: the command line, first loads and a server."""
 
-import multiprocessing
-import shutil
 import subprocess
 import sys
-import urllib.request
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import gpuckpt
-
-from . import peers
 from .features import INPUTS
 from .measure import Contest, compare, duration, print_header, print_row
-from .workloads import Workload, transformer
 
 _LOOP = """
 import sys, tensorflow as tf
@@ -62,56 +55,3 @@ def importing(folder: Path, tiny: bool, repeats: int) -> None:
     numpy, ours = (timing.seconds for timing in compare(runs, 0, 4 * repeats).values())
     print_header(*lines, "Added", "Target")
     print_row(duration(numpy), duration(ours), duration(ours - numpy), "under 100 ms")
-
-
-def _serve(folder: Path, pipe) -> None:
-    from tests.servers import http_server
-
-    with http_server(folder) as server:
-        server.faults.delay = 0.03
-        pipe.send(server.url)
-        for server.faults.rate in iter(pipe.recv, None):
-            pipe.send("set")
-
-
-def remote(folder: Path, tiny: bool) -> Iterator[Contest]:
-    import fsspec
-
-    workload = Workload(transformer(18)).sized(tiny)
-    path, copy = folder / "in" / "model", folder / "copy"
-    gpuckpt.save(path, workload.tensors(), shards=8)
-    context = multiprocessing.get_context("spawn")
-    near, far = context.Pipe()
-    server = context.Process(target=_serve, args=(path.parent, far), daemon=True)
-    server.start()
-    url = near.recv()
-
-    def clear():
-        shutil.rmtree(copy, ignore_errors=True)
-        copy.mkdir()
-
-    def with_urllib(source, target):
-        with urllib.request.urlopen(source) as reply, open(target, "wb") as out:
-            shutil.copyfileobj(reply, out, 1 << 20)
-
-    def with_fsspec(source, target):
-        fsspec.filesystem("http").get_file(source, str(target))
-
-    def download(client):
-        for file in peers.files_of(path):
-            client(f"{url}/{file.name}", copy / file.name)
-        return gpuckpt.load(copy, device="cpu")
-
-    ours = partial(gpuckpt.load, f"{url}/model", device="cpu")
-    title = f"load over HTTP, 30 ms a request, 8 shards, {workload.nbytes / 1e9:.2f} GB"
-    others = {
-        "urllib, then load": partial(download, with_urllib),
-        "fsspec, then load": partial(download, with_fsspec),
-    }
-    yield Contest(title, ours, others, workload.nbytes, 2, before=clear)
-    near.send(200e6)  # loopback has no limit for one connection, and a network does
-    near.recv()
-    title = f"{title}, 200 MB/s a connection"
-    yield Contest(title, ours, others, workload.nbytes, 2, before=clear)
-    near.send(None)
-    server.join()

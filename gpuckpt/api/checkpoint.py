@@ -182,10 +182,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         Raises one CheckpointError whose `problems` lists all the damage.
         """
         catalog = catalog_of(self)
-        rows = np.arange(len(catalog.names))
-        selection = engine.select(catalog, rows)
-        problems = [*catalog.damage, *selection.faults.values()]
-        problems += engine.check(selection, np.delete(rows, list(selection.faults)), progress)
+        problems = [
+            *catalog.damage,
+            *engine.check(catalog, np.arange(len(catalog.names)), progress),
+        ]
         problems += catalog.audit()
         if problems:
             problems.sort(key=lambda problem: problem.tensor or "")

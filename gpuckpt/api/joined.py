@@ -164,10 +164,7 @@ class JoinedCatalog(Catalog):
                 and self.names[name] not in self.tensors.faults
             ]
             if copies:
-                rows = member.rows(copies)
-                selection = engine.select(member, rows)
-                problems += selection.faults.values()
-                problems += engine.check(selection, np.delete(rows, list(selection.faults)))
+                problems += engine.check(member, member.rows(copies))
             problems += member.audit()
         return problems
 

@@ -18,7 +18,7 @@ from ..devices import HOST
 from .lone import read_alone
 from .moves import Draft
 from .plan import Plan, make_plan
-from .requests import Remap, Requests, View
+from .requests import NO_SCALE, Remap, Requests, View
 from .run import Progress, Run
 from .scaling import Scales
 from .select import Selection, select
@@ -26,6 +26,7 @@ from .targets import NEW, Layout, Targets
 
 __all__ = [
     "NEW",
+    "NO_SCALE",
     "Draft",
     "Layout",
     "Plan",
@@ -114,13 +115,14 @@ def taken(runs: Generator[range, None, None], targets: Targets) -> Generator[Any
 
 
 def check(
-    selection: Selection, tensors: Column, progress: Progress | None = None
+    catalog: Catalog, rows: Column, progress: Progress | None = None
 ) -> list[CheckpointError]:
-    """Read and verify tensors that are selected whole, and return all their damage."""
-    described = selection.catalog.tensors
+    """Read and verify whole tensors, and return all their damage."""
+    selection, described = select(catalog, rows), catalog.tensors
+    tensors = np.delete(rows, list(selection.faults))
     views = [View(geometry.whole(kind.shape), 0, ()) for kind in described.kinds]
     requests = Requests(tensors, filled(len(tensors)), described.kind[tensors], views)
-    damage: list[CheckpointError] = []
+    damage = list(selection.faults.values())
     plan = make_plan(Draft(selection, requests, None, True))
     Run(plan, Targets([], column(())), damage=damage).finish(progress)
     return damage

@@ -11,6 +11,8 @@ from ..core.geometry import Box, Shape
 from ..core.lattices import Lattice
 from .targets import Layout
 
+NO_SCALE = -1  # in place of a row
+
 
 @dataclass(frozen=True, eq=False)
 class Remap:
@@ -76,4 +78,4 @@ class Requests(NamedTuple):
     target: Column
     view: Column
     views: Sequence[View]
-    scale: Column | None = None  # the row of each one's scale tensor, or -1
+    scale: Column | None = None  # the row of each one's scale tensor, or NO_SCALE

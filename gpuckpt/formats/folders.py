@@ -3,7 +3,7 @@
 import os
 import re
 
-from ..storage.signatures import TORCH_OLD, TORCH_ZIP
+from ..storage.signatures import TORCH_SAVES
 from ..storage.store import Store
 from . import names
 from .names import DATA, INDEX, SHARD, Location
@@ -76,4 +76,4 @@ def _may_be_v1(store: Store, path: str) -> bool:
     if file.fault or is_table(file):
         return not file.fault
     # Lightning calls its files .ckpt too.
-    return bool(_V1_NAME.fullmatch(path)) and file.identify() not in (TORCH_ZIP, TORCH_OLD)
+    return bool(_V1_NAME.fullmatch(path)) and file.identify() not in TORCH_SAVES

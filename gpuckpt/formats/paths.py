@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from ..core.errors import CheckpointError, NotFoundError, listed, suggest
 from ..pb.checkpoint_pb2 import CheckpointState
-from ..storage.signatures import TORCH_OLD, TORCH_ZIP
+from ..storage.signatures import TORCH_SAVES
 from ..storage.store import LOCAL, Store
 from . import foreign, torch_paths, zero_paths
 from .folders import checkpoints_in, graphs_in, owner, saved_model, v1_shards
@@ -61,7 +61,7 @@ def _literal(store: Store, path: str, indexes: Indexes) -> Location | None:
     if location := owner(store, path, indexes):
         # Looking into a remote file would cost every safetensors file a round trip.
         is_alone = location.files == (path,) and not file.remote
-        if not is_alone or file.identify() not in (TORCH_ZIP, TORCH_OLD):
+        if not is_alone or file.identify() not in TORCH_SAVES:
             return location
     if not is_table(file):
         if location := zero_paths.owner(store, path):
@@ -111,7 +111,7 @@ def _prefix(store: Store, path: str) -> Location | None:
 
 def in_folder(store: Store, folder: str) -> Location:
     state, model = store.file(os.path.join(folder, STATE_FILE)), saved_model(folder)
-    if not state.fault and not is_table(state) and state.identify() not in (TORCH_ZIP, TORCH_OLD):
+    if not state.fault and not is_table(state) and state.identify() not in TORCH_SAVES:
         return from_state(store, folder)
     if store.kind(model.path + ".index"):
         return model

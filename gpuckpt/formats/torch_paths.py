@@ -22,7 +22,7 @@ def is_saved(store: Store, path: str) -> bool:
     """Say whether `torch.save` wrote a file, or its name says so and its bytes say nothing else."""
     file = store.file(path)
     found = file.identify()
-    if found in (signatures.TORCH_ZIP, signatures.TORCH_OLD):
+    if found in signatures.TORCH_SAVES:
         return True
     if found and found.is_foreign:
         return False

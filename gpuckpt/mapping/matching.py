@@ -13,13 +13,13 @@ import numpy as np
 from ..catalog import Catalog
 from ..core.columns import Column, column, filled, numbered
 from ..core.errors import CheckpointError, MismatchError, listed, suggest
+from ..engine import NO_SCALE
 from . import stored_tokens
 from .name_index import NameIndex
 from .rules import Rule
 from .templates import Template, has_groups, spare_axis
 
 SAME_NAME = Rule(".*")  # for the names that no rule matches
-NO_SCALE = -1
 _FEW_RULES = 8  # with more, sorting the names costs less than trying each rule on all
 _HINTED = 20  # rules that get a hint, which takes a pass over the names
 

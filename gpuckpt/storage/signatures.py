@@ -27,6 +27,7 @@ TORCH_OLD = TORCH_ZIP._replace(is_zip=False)
 TORCHSCRIPT = _unread(
     "a TorchScript archive", "torch.save the state_dict() of what torch.jit.load gives", is_zip=True
 )
+TORCH_SAVES = (TORCH_ZIP, TORCH_OLD)
 ORBAX = _unread("an Orbax checkpoint", "restore it with Orbax, and write it with gpuckpt.save")
 _KERAS = "load it with Keras, and write the weights with gpuckpt.save"
 _FLAX = _unread("a Flax msgpack file", "restore it with Flax, and write it with gpuckpt.save")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
-from ..core.errors import NotFoundError
+from ..core.errors import CheckpointError, NotFoundError
 from .files import File
 
 _T = TypeVar("_T")
@@ -49,6 +49,16 @@ class Store:
     def refuses(self, path: str) -> bool:
         """Say whether a path only seems absent, because the store would not tell."""
         return False
+
+    def check_rank_is_known(self, rank: str) -> None:
+        """Raise if the file of a rank only seems absent, as the others would pass for the whole."""
+        if self.refuses(rank):
+            raise CheckpointError(
+                "the server answers 403, so it is unknown whether this rank exists, and without it "
+                "the model would look smaller; get access to the whole folder, by a URL that can "
+                "list it or that answers 404 for what is absent",
+                rank,
+            )
 
     def spelled(self, path: str) -> str:
         """Return what opens a path afresh, with any secrets that the store has kept out of it."""

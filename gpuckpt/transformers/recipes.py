@@ -13,14 +13,13 @@ from ..catalog import Catalog, Kind
 from ..core import geometry
 from ..core.columns import Column, column
 from ..core.geometry import Shape
-from ..engine import View
+from ..engine import NO_SCALE, View
 from ..torch.tensors import torch_type
 from . import tracing
 from .names import Group
 from .placements import NotACopyError
 from .tracing import Traced
 
-_NO_SCALE = -1
 _DEQUANTISE = "transformers.integrations.finegrained_fp8", "Fp8Dequantize"
 
 
@@ -34,7 +33,7 @@ class Recipe(NamedTuple):
     view: Column  # in `Recipes.views`
 
     def scale_rows(self, rows: Column) -> Column:
-        return np.where(self.scale == _NO_SCALE, _NO_SCALE, rows[self.scale])
+        return np.where(self.scale == NO_SCALE, NO_SCALE, rows[self.scale])
 
 
 class Recipes:
@@ -102,7 +101,7 @@ class Recipes:
             shape,
             result.dtype,
             column(each.source for each in placements),
-            column(_NO_SCALE if each.scale is None else each.scale for each in placements),
+            column(NO_SCALE if each.scale is None else each.scale for each in placements),
             column(range(len(self.views) - len(views), len(self.views))),
         )
 

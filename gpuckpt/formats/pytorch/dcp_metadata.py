@@ -110,7 +110,10 @@ def metadata_paths(store: Store, folder: str) -> list[str]:
     if store.kind(shared):
         return [shared]
     if not store.can_list:
-        return list(itertools.takewhile(store.kind, map(of_rank, range(MAX_SHARDS)))) or [shared]
+        found = list(itertools.takewhile(store.kind, map(of_rank, range(MAX_SHARDS))))
+        if found:
+            store.check_rank_is_known(of_rank(len(found)))
+        return found or [shared]
     matches = [match for match in map(_OF_A_RANK.fullmatch, store.names_in(folder)) if match]
     if not any(match[0].endswith(DCP_METADATA) for match in matches):
         return [shared]

@@ -228,13 +228,7 @@ def _ask_for_ranks(store: Store, folder: str, given: re.Match[str]) -> list[str]
         asked = [ranked_name(rank, n, count) for rank in ranks for n in range(1, count + 1)]
         files = store.files([os.path.join(folder, name) for name in asked])
         for file in files:
-            if store.refuses(file.path):
-                raise CheckpointError(
-                    "the server answers 403, so it is unknown whether this rank exists, and "
-                    "without it the tensors would look smaller; get access to the whole folder, "
-                    "by a URL that can list it or that answers 404 for what is absent",
-                    file.path,
-                )
+            store.check_rank_is_known(file.path)
         present = [name for name, file in zip(asked, files) if not file.fault]
         found += present
         if not present and first > int(given[1]):

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 from ...catalog import MAX_METADATA, PLAIN, Codec, Extent
 from ...core.crc import crc32c, mask, unmask
 from ...core.errors import CheckpointError
-from ...storage.files import Bytes, File, FileView
+from ...storage.files import PAGE, Bytes, File, FileView
 from .wire import read_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -32,6 +32,7 @@ _FOOTER = 48
 _TRAILER = struct.Struct("<BI")
 _BLOCK = 1 << 18
 _RESTART_INTERVAL = 16
+_AHEAD = 64  # blocks
 _EDGE_BYTES = 40  # of an int in a list
 _SNAPPY_RATIO = 22  # its densest element makes 64 bytes from 3
 _KEY_RATIO = 64  # restarts keep real keys under 16 times the bytes that store them
@@ -199,6 +200,7 @@ class Table:
                 raise CheckpointError("damaged table: its blocks overlap")
         self._walked: dict[int, tuple[Extent, dict[bytes, tuple[int, int]]]] = {}
         self._latest: tuple[int, Bytes] = (-1, b"")
+        self._expected = 0  # the disk has been told of the blocks before this one
 
     def read_all(self) -> Blocks:
         blocks, size = [], 0
@@ -218,6 +220,11 @@ class Table:
         if number == len(self._handles):
             return None
         walked = self._walked.get(number)
+        if not walked and number >= self._expected and len(self._walked) >= _AHEAD // 8:
+            # Many blocks are wanted, and a cold disk should not seek their edges one by one.
+            self._expected = number + _AHEAD
+            ends = map(sum, self._handles[number : self._expected])
+            self.file.expect((max(0, end - PAGE), 2 * PAGE) for end in ends)
         extent = walked[0] if walked else self._extent(*self._handles[number])
         latest, block = self._latest
         if latest != number:
