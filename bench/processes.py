@@ -1,4 +1,4 @@
-"""Work that takes new processes: the command line, first loads and a server."""
+"""Work that takes new processes: the command line and importing."""
 
 import subprocess
 import sys

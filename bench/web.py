@@ -131,7 +131,7 @@ def nginx(folder: Path, tiny: bool) -> Iterator[Contest]:
                 f"{title}, beside sockets", ours, bare, workload.nbytes, 0.83, agree=False
             )
             downloads = _downloads(url, served, copy)
-            yield Contest(title, ours, downloads, workload.nbytes, 2, before=partial(_clear, copy))
+            yield Contest(title, ours, downloads, workload.nbytes, before=partial(_clear, copy))
 
 
 def _serve(folder: Path, pipe) -> None:

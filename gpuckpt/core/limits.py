@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     join_gap: int = 1 << 14  # reading through this costs less than a second system call
     remote_join_gap: int = 1 << 20  # or than a second request
     remote_workers: int = 12  # threads that wait for a server need no core of their own
-    cold_workers: int = 4  # at least, so that the disk is busy while others hash and copy
+    cold_workers: int = 8  # at least, so that the disk is busy while others hash and copy
     worth_bypassing: int = 32 << 20  # of one file, for reading it past the page cache
     long_read: int = 1 << 20  # a shorter one gains more from the kernel's read-ahead
     fast_disk: int = 3 << 29  # bytes a second; the page cache keeps up with a slower one

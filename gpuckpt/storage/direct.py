@@ -10,13 +10,16 @@ import os
 import threading
 import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from ..core import pages
 from ..core.dtypes import HostArray
 from ..core.errors import CheckpointError
-from .files import File, scatter
+from .files import File, flat_views
 
-_SECTOR = 4096  # offsets, sizes and addresses must be multiples of the disk's own
+_SECTOR = 4096  # offsets and sizes must be multiples of the disk's own
+_ADDRESS = 512  # and addresses of this
+_IN_PLACE = 1 << 16  # a smaller buffer is quicker to copy into
 _PROBES = 5
 _ON_TRIAL = 0.05  # seconds, since the first reads of any disk are slow
 
@@ -59,19 +62,21 @@ class Reader:
     def read_into(self, file: File, offset: int, buffers: Sequence[memoryview], size: int) -> None:
         if file in self._cold:
             skipped = offset % _SECTOR
-            room = self._room(skipped + size + -(skipped + size) % _SECTOR).data
-            if self._read_directly(file, offset - skipped, room) >= skipped + size:
-                scatter(room, skipped, buffers)
+            room = self._room(skipped + size + -(skipped + size) % _SECTOR)
+            landings, copies = _landings(room, skipped, flat_views(buffers))
+            if self._read_directly(file, offset - skipped, landings) >= skipped + size:
+                for target, source in copies:
+                    target[:] = source
                 return
             self._cold = ()  # the usual read either works or names the cause
         file.read_into(offset, buffers, size)
 
-    def _read_directly(self, file: File, offset: int, room: memoryview) -> int:
+    def _read_directly(self, file: File, offset: int, landings: Sequence[Any]) -> int:
         count = 0
         self._keep_time(1, 0)
         with contextlib.suppress(OSError, CheckpointError), file.reopen() as opened:
             fcntl.fcntl(opened, fcntl.F_SETFL, os.O_DIRECT)
-            count = os.preadv(opened.fileno(), [room], offset)
+            count = os.preadv(opened.fileno(), landings, offset)
         self._keep_time(-1, count)
         return count
 
@@ -91,3 +96,26 @@ class Reader:
             self._own.room = pages.allocate(whole)[:whole]
         room: HostArray = self._own.room[:size]
         return room
+
+
+def _landings(
+    room: HostArray, start: int, buffers: Sequence[HostArray]
+) -> tuple[list[HostArray], list[tuple[HostArray, HostArray]]]:
+    """Return where the sectors that `room` could hold go, and the (target, source) copies after.
+
+    `buffers` want the bytes from `start` on. One that is aligned as its bytes are in the file takes
+    its whole sectors itself.
+    """
+    landings, copies, taken = [], [], 0
+    for buffer in buffers:
+        stop = start + buffer.size
+        if buffer.size >= _IN_PLACE and (buffer.ctypes.data - start) % _ADDRESS == 0:
+            low, high = start + -start % _SECTOR, stop - stop % _SECTOR
+            landings += room[taken:low], buffer[low - start : high - start]
+            copies.append((buffer[: low - start], room[start:low]))
+            copies.append((buffer[high - start :], room[high:stop]))
+            taken = high
+        else:
+            copies.append((buffer, room[start:stop]))
+        start = stop
+    return [*landings, room[taken:]], copies

@@ -197,7 +197,7 @@ def flat_views(buffers: Sequence[Any]) -> list[Any]:
     return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
-def scatter(data: bytes | memoryview, offset: int, buffers: Sequence[Any]) -> None:
+def scatter(data: bytes, offset: int, buffers: Sequence[Any]) -> None:
     """Fill buffers in turn from bytes in memory."""
     for flat in flat_views(buffers):
         flat[:] = np.frombuffer(data, np.uint8, flat.size, offset)

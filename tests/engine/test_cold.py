@@ -6,12 +6,16 @@ import os
 import random
 import time
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
 import gpuckpt
 from gpuckpt import CheckpointError
+from gpuckpt.core.pages import allocate
 from gpuckpt.engine import cold
+from gpuckpt.storage.direct import Reader
+from gpuckpt.storage.files import File
 from tests import oracle
 from tests.support import (
     FORMATS,
@@ -90,6 +94,25 @@ def test_any_slices_give_the_same_bits(
     found = gpuckpt.load(tmp_path / "m", device=device)
     assert_all_same(found, {name: array for name, (_, array, _) in tensors.items()})
     assert sum(direct) >= sum(array.nbytes for _, array, _ in tensors.values() if array.size > 1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_buffers_of_any_alignment_get_just_their_bytes(large, direct, always_cold, seed):
+    rng, stored = random.Random(seed), np.fromfile(large[0], np.uint8)
+    sizes = [rng.choice([1, 4096, 1 << 16, 70_001, 200_704]) for _ in range(8)]
+    offset = position = rng.choice([0, rng.randrange(9000), stored.size - sum(sizes)])
+    memory, buffers = allocate(4 << 20), []
+    memory[:] = 7
+    expected = memory.copy()
+    for number, size in enumerate(sizes):
+        start = (number << 18) + rng.choice([position % 4096, position % 512, 64])
+        buffers.append(memory[start : start + size].data)
+        expected[start : start + size] = stored[position : position + size]
+        position += size
+    file = File(str(large[0]))
+    Reader({file}, 1).read_into(file, offset, buffers, sum(sizes))
+    assert_same(memory, expected)
+    assert sum(direct) >= sum(sizes)
 
 
 def test_only_a_first_load_is_direct_and_the_second_warms_the_file(large, direct):

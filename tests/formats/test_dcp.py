@@ -153,6 +153,9 @@ def test_ranks_that_saved_different_values_under_one_name(written, layout):
 def test_ranks_metadata_without_a_listing(written):
     with http_server(written) as server:
         assert_all_same(gpuckpt.load(f"{server.url}/alone/__0_0.distcp", ARRAYS), ARRAYS)
+        server.faults.forbidden = "__2.metadata"
+        with pytest.raises(CheckpointError, match=r"__2\.metadata: the server answers 403"):
+            gpuckpt.open(f"{server.url}/alone/__0_0.distcp")
 
 
 def test_a_safetensors_part_from_another_rank(copy):
