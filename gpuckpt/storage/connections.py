@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import ssl
+import struct
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,10 @@ class _Receiver(io.RawIOBase):
         self._holder = holder  # it keeps the socket open for a reply that ends its connection
         self._socket, self._patience = sock, sock.gettimeout()
         sock.settimeout(0)  # urllib3 sets it again for each request
+        self._is_plain = type(sock) is socket.socket
+        if self._is_plain:
+            tick = struct.pack("ll", 0, int(waiting.TICK * 1e6))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
         self._poller = select.poll()
         self._poller.register(sock.fileno(), select.POLLIN)
 
@@ -42,10 +47,20 @@ class _Receiver(io.RawIOBase):
         while True:
             waiting.check()
             try:
+                if self._is_plain and len(buffer) > _SMALL_READS:
+                    return self._fill(buffer)
                 return self._socket.recv_into(buffer)
             except (BlockingIOError, ssl.SSLWantReadError):
                 pass
             self._wait()
+
+    def _fill(self, buffer: Any) -> int:
+        """Stay in the kernel for up to a tick, and so leave the GIL alone between packets."""
+        self._socket.settimeout(None)
+        try:
+            return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+        finally:
+            self._socket.settimeout(0)
 
     def _wait(self) -> None:
         start = time.monotonic()

@@ -106,7 +106,8 @@ def _landings(
     `buffers` want the bytes from `start` on. One that is aligned as its bytes are in the file takes
     its whole sectors itself.
     """
-    landings, copies, taken = [], [], 0
+    landings: list[HostArray] = []
+    copies, taken = [], 0
     for buffer in buffers:
         stop = start + buffer.size
         if buffer.size >= _IN_PLACE and (buffer.ctypes.data - start) % _ADDRESS == 0:
