@@ -15,7 +15,7 @@ import gpuckpt
 from gpuckpt import Rule
 from gpuckpt.cli import main
 
-from . import peers
+from . import peers, porting
 from .measure import Contest
 from .peers import get_tensors
 from .workloads import Workload, many_small, save_with_tensorflow, transformer
@@ -32,7 +32,7 @@ _TRANSPOSE = Rule(".*/kernel", permute=(1, 0))
 def contests(key: str, folder: Path, tiny: bool) -> Iterator[Contest]:
     workload = INPUTS[key].sized(tiny)
     path = workload.write(folder / "in")
-    for family in (_listing, _reading, _loading, _restoring, _writing, _checking):
+    for family in (_listing, _reading, _loading, _restoring, porting.contests, _writing, _checking):
         for contest in family(path, workload):
             if (
                 key == "large"
@@ -156,30 +156,6 @@ def _restoring(path: Path, workload: Workload) -> Iterator[Contest]:
             {"get_tensor loop": lambda f=to_jax: jax.block_until_ready(get_tensors(path, f))},
             workload.nbytes // (2 if rules else 1),
         )
-    if "embeddings" in workload.shapes:
-        yield _remapping(path, *workload.shapes["embeddings"])
-
-
-def _remapping(path: Path, rows: int, columns: int) -> Contest:
-    import tensorflow as tf
-
-    order = np.random.default_rng(0).permutation(rows + rows // 10)
-    old, new = path.parents[1] / "old.txt", path.parents[1] / "new.txt"
-    old.write_text("".join(f"token{n}\n" for n in range(rows)))
-    new.write_text("".join(f"token{n}\n" for n in order))
-    ours, theirs = np.zeros((2, len(order), columns), "f4")
-
-    def remap():
-        gpuckpt.restore({"embeddings": ours}, path, [Rule("embeddings", vocab=(old, new))], False)
-        return ours
-
-    def by_hand():
-        index = {token: row for row, token in enumerate(old.read_text().splitlines())}
-        source = np.array([index.get(token, -1) for token in new.read_text().splitlines()])
-        theirs[source >= 0] = tf.train.load_variable(str(path), "embeddings")[source[source >= 0]]
-        return theirs
-
-    return Contest("remap a vocabulary", remap, {"load_variable and indexing": by_hand}, 0)
 
 
 def _writing(path: Path, workload: Workload) -> Iterator[Contest]:
