@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     os.environ["GPUCKPT_DEVICE"] = "cpu"
     sys.modules.setdefault("triton", None)  # torch may import it, which crashes after TensorFlow
 
-    method = f"{measure.machine()}; to host memory; checksums on; best of {arguments.repeats}"
+    method = f"{measure.machine()}; to host memory; checksums on; median of {arguments.repeats}"
     print(method)
     chosen = [
         k for name in arguments.names or [*CONTESTS, *REPORTS] for k in CONTESTS.get(name, [name])

@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Contest(NamedTuple):
 
 
 class Timing(NamedTuple):
-    seconds: float  # the best run
+    seconds: float  # the median, so that no row passes by one lucky run
     peak_bytes: int  # the most that resident memory grew in any run, the result included
 
 
@@ -77,7 +78,7 @@ def compare(
             runs[name].append(timed(function)[0])
     gc.unfreeze()
     return {
-        name: Timing(min(t.seconds for t in timings), max(t.peak_bytes for t in timings))
+        name: Timing(median(t.seconds for t in timings), max(t.peak_bytes for t in timings))
         for name, timings in runs.items()
     }
 

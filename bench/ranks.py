@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 from typing import Any, NamedTuple
 
 import gpuckpt
@@ -61,7 +62,10 @@ def _reshard(workload: Workload, folder: Path, repeats: int) -> dict[tuple[str, 
             runs[key].append(_timed(load, sent))
             if digest(parts) != expected:
                 raise SystemExit(f"{key} gives wrong values")
-    return {key: min(each)._replace(extra=max(o.extra for o in each)) for key, each in runs.items()}
+    return {
+        key: median_high(each)._replace(extra=max(o.extra for o in each))
+        for key, each in runs.items()
+    }
 
 
 def report(folder: Path, tiny: bool, repeats: int) -> None:
