@@ -1,5 +1,7 @@
 """The rules files in examples/ give the outputs of the models that they port."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,21 @@ def test_a_cnn(cnn):
         gpuckpt.torch.restore(model, path, Rule(None, "dense.weight", variable=".*/dense/kernel"))
 
 
+def test_a_renumbered_layer_after_a_flatten_is_not_merely_transposed(tmp_path):
+    gpuckpt.save(tmp_path / "m", {"dense_2/kernel": normal(7 * 7 * 64, 2)})
+    out = {"dense_2.weight": np.zeros((2, 7 * 7 * 64), "f4")}
+    with pytest.warns(UserWarning, match="nothing is restored"):
+        gpuckpt.restore(out, tmp_path, EXAMPLES / "keras_cnn.toml", strict=False)
+
+
+def test_convert_says_which_rules_need_a_model(cnn, tmp_path):
+    path, out = cnn[0], tmp_path / "o.safetensors"
+    with pytest.raises(CheckpointError, match=r"give reshape the sizes that \[8, 2, 3, 3\]"):
+        gpuckpt.convert(path, out, EXAMPLES / "keras_cnn.toml")
+    with pytest.raises(CheckpointError, match="a destination that exists, and makes none"):
+        gpuckpt.convert(path, out, [Rule(variable=".*"), Rule(None, "bias_hh", fill=0)])
+
+
 def test_a_converted_model_keeps_its_names(cnn, tmp_path):
     path, images, expected = cnn
     named = tmp_path / "named.safetensors"
@@ -135,6 +152,36 @@ def test_recurrent_layers(tf, layers, tmp_path, kind):
     ours = nn.ModuleDict({name: first, f"{name}_1": second})
     gpuckpt.torch.restore(ours, saved(tf, tmp_path, theirs), EXAMPLES / f"keras_{name}.toml")
     assert_close(second(first(torch.tensor(x))[0])[0], theirs(x))
+
+
+def test_bidirectional_layers(tf, layers, tmp_path):
+    x = normal(2, 5, 6)
+    stack = [layers.Bidirectional(layers.LSTM(3, return_sequences=True)) for _ in range(2)]
+    theirs = tf.keras.Sequential([tf.keras.Input((5, 6)), *stack])
+    first, second = (nn.LSTM(6, 3, batch_first=True, bidirectional=True) for _ in range(2))
+    ours = nn.ModuleDict({"bidirectional": first, "bidirectional_1": second})
+    gpuckpt.torch.restore(ours, saved(tf, tmp_path, theirs), EXAMPLES / "keras_bilstm.toml")
+    assert_close(second(first(torch.tensor(x))[0])[0], theirs(x))
+
+
+@pytest.mark.parametrize("scope", ["", "net", "train"])
+def test_the_recipe_for_tf1_averages(tf, tmp_path, scope):
+    recipe = re.search(r"(?s)def averages.*?\n\n\n", (ROOT / "docs/recipes.md").read_text())[0]
+    exec(recipe, namespace := {"re": re, "Rule": Rule})
+    averages, v1, out = namespace["averages"], tf.compat.v1, tmp_path / "o.safetensors"
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = v1.get_variable("net/w", initializer=1.0)
+        v1.get_variable("net/moving_mean", initializer=7.0)
+        with v1.variable_scope(scope):
+            update = tf.train.ExponentialMovingAverage(0.5).apply([weight])
+        for step in (v1.global_variables_initializer(), weight.assign(3.0), update):
+            session.run(step)
+        path = v1.train.Saver().save(session, str(tmp_path / "m"))
+    with gpuckpt.open(path) as ckpt:
+        gpuckpt.convert(ckpt, out, averages(ckpt, scope and f"{scope}/"))
+        with pytest.raises(ValueError, match="check the scope"):
+            averages(ckpt, "" if scope else "net/")
+    assert gpuckpt.load(out, device="cpu") == {"net/w": 2.0, "net/moving_mean": 7.0}
 
 
 def test_a_tf1_lstm(tf, tmp_path):

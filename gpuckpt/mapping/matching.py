@@ -266,7 +266,7 @@ class Matches:
         if rule.fills_region:
             return "; it fills a destination that exists, and makes none"
         if not rule.has_source:
-            return " that lacks a source"
+            return " that lacks a source; it applies to a destination that exists, and makes none"
         if shadowed := next(filter(pattern.fullmatch, names), None):
             return f" that is still free: '{shadowed}' is dropped or taken before it"
         if partly := next(filter(pattern.search, names), None):

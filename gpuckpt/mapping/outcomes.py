@@ -82,9 +82,12 @@ def _with_room_for(fills: Sequence[Rule], shape: Shape) -> Shape:
 
 
 def _shape_after(kind: Kind, rule: Rule) -> Shape:
-    shape = reshaped(cut_of(kind.shape, rule).shape, rule, ())
+    shape = cut_of(kind.shape, rule).shape
     if rule.resize or rule.reshape is True:
-        raise ValueError("resize=True and reshape=True need a destination to take the shape from")
+        cause = "resize=True and reshape=True need a destination to take the shape from"
+        advice = "" if rule.resize else f"; give reshape the sizes that {list(shape)} is to have"
+        raise ValueError(cause + advice)
+    shape = reshaped(shape, rule, ())
     if rule.vocab is not None and -len(shape) <= rule.vocab.axis < len(shape):
         axis = rule.vocab.axis % len(shape)
         return (*shape[:axis], rule.vocab.new_rows, *shape[axis + 1 :])
