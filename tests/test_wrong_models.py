@@ -182,3 +182,13 @@ def test_the_graph_of_a_tf_keras_optimizer(tf, tmp_path):
     path = tf.train.Checkpoint(w=tf.Variable([1.0]), opt=optimizer).write(str(tmp_path / "m"))
     kept = gpuckpt.convert(path, tmp_path / "w.safetensors", drop_optimizer=True, exclude="_C.*")
     assert list(kept.restored) == ["w/.ATTRIBUTES/VARIABLE_VALUE"]
+
+
+def test_another_layer_is_not_offered_as_a_spelling(tmp_path):
+    names = ["backward_lstm.weight_ih_l0", "forward_lstm.weight_ih_l0", "head.wieght"]
+    gpuckpt.save(tmp_path / "m", {name: np.ones(2) for name in names})
+    wanted = ["bidirectional.weight_ih_l0", "bidirectional.weight_ih_l0_reverse", "head.weight"]
+    with pytest.raises(CheckpointError) as caught:
+        gpuckpt.restore({name: np.zeros(2) for name in wanted}, tmp_path / "m")
+    assert "did you mean 'head.weight'" in str(caught.value)
+    assert "did you mean 'bidirectional" not in str(caught.value)

@@ -126,7 +126,7 @@ def once_each(problems: Iterable[CheckpointError]) -> list[CheckpointError]:
     return merged
 
 
-def suggest(name: str, names: Collection[str]) -> str:
+def suggest(name: str, names: Collection[str], likeness: float = 0.6) -> str:
     """Return a clause that offers the names that `name` may have meant, or nothing."""
     # Graphs call a variable `w:0`, and its partitions `w/part_3`; checkpoints store `w`.
     stem = re.sub(r"(/part_\d+)?(:\d+)?$", "", name)
@@ -137,7 +137,7 @@ def suggest(name: str, names: Collection[str]) -> str:
         # difflib is slow, so it sees only the names that share the most words with this one.
         words = set(re.findall(r"[^\W_]+", name))
         likely = sorted(names, key=lambda other: -sum(word in other for word in words))
-        near = difflib.get_close_matches(name, likely[:500])
+        near = difflib.get_close_matches(name, likely[:500], cutoff=likeness)
     return f"; did you mean {listed(near)}?" if near else ""
 
 

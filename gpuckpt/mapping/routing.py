@@ -168,7 +168,8 @@ class Routing:
         strays = [stray for stray in self._strays if stray[0] not in explained]
         for number, (name, target) in enumerate(strays):
             cause = "no destination has its name" if name == target else f"there is no '{target}'"
-            hint = suggest(target, free) if number < _HINTED else ""
+            # A name that only ends alike is another layer's, which may fit and be wrong.
+            hint = suggest(target, free, 0.8) if number < _HINTED else ""
             if name == target and (variable := self._catalog.variable(name).name):
                 hint = f"; it is the variable '{variable}'{hint}"
             lapses.append(MismatchError(f"unused, as {cause}{hint}", tensor=name))
