@@ -13,6 +13,7 @@ import threading
 import time
 
 import aiohttp
+import fsspec.config
 import numpy as np
 import pytest
 
@@ -320,6 +321,41 @@ def test_the_options_of_fsspec_and_aiohttp(server, tmp_path, monkeypatch):
     server.faults.moved = {"/moved/": "/"}
     with pytest.raises(CheckpointError, match="the server answers 302"):
         assert_loads(server, f"moved/{FILE}", allow_redirects=False)
+
+
+@pytest.mark.parametrize("password", ["p[s3cret]", "s3cret]", "s3cret\u2100", "a@b:c%2F"])
+def test_a_password_that_urlsplit_would_quote_in_an_error(server, password):
+    server.url = server.url.replace("//", f"//me:{password}@")
+    assert_loads(server)
+    assert basic(f"me:{password}".replace("%2F", "/")) in server.faults.seen[-1]
+
+
+@pytest.mark.parametrize("protocol", ["http", "https"])
+def test_the_configuration_of_fsspec(server, monkeypatch, protocol):
+    """It is the command line's only way to send a header."""
+    monkeypatch.setitem(fsspec.config.conf, protocol, {"headers": {"X-Token": "stored"}})
+    assert_loads(server)
+    assert all("X-Token: stored" in seen for seen in server.faults.seen)
+    assert_loads(server, headers={"X-Token": "given"})
+    assert "X-Token: given" in server.faults.seen[-1]
+
+
+def test_options_that_change_nothing(server):
+    session = {"raise_for_status": False, "max_field_size": 30_000, "requote_redirect_url": True}
+    assert_loads(server, client_kwargs=session, encoded=False, batch_size=8, asynchronous=False)
+
+
+@pytest.mark.parametrize("fault", ["busy", "gone"])
+def test_a_redirect_is_renewed_when_its_target_is_down(server, files, fault):
+    with contextlib.ExitStack() as running:
+        mirror = running.enter_context(http_server(files))
+        server.faults.moved = {"/": f"{mirror.url}/"}
+        with gpuckpt.open(f"{server.url}/{FILE}") as ckpt:
+            server.faults.moved = {}
+            mirror.faults.intercept = lambda request: (503, {}, b"")
+            if fault == "gone":
+                running.close()
+            assert_all_same(gpuckpt.load(ckpt), ARRAYS)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import traceback
 
+import fsspec.config
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -163,6 +164,29 @@ def test_a_file_of_another_size_than_is_listed(hub):
         publish(hub.folder / FIRST, 1, 100_001)
         with pytest.raises(CheckpointError, match="not of the listed size"):
             gpuckpt.load(ckpt)
+
+
+def test_the_configuration_of_fsspec(hub, monkeypatch):
+    publish(hub.folder / FIRST, 1)
+    arrays = publish(hub.folder / SECOND, 1)
+    with mock_hub(hub.folder) as mirror:
+        mirror.refs["main"] = SECOND
+        monkeypatch.setitem(fsspec.config.conf, "hf", mirror.options)
+        assert_all_same(gpuckpt.load(MODEL), arrays)
+    assert not hub.front.faults.requests
+
+
+def test_a_mirror_that_drops_the_query_of_a_listing(hub):
+    publish(hub.folder / FIRST, 60, 1)
+    answer = hub.front.faults.intercept
+
+    def drop_query(request):
+        request.path = request.path.partition("?")[0]
+        return answer(request) if hub.front.faults.requests < 50 else (404, {}, b"")
+
+    hub.front.faults.intercept = drop_query
+    with pytest.raises(CheckpointError, match="repeats a page"):
+        gpuckpt.load(MODEL)
 
 
 def test_offline_mode_asks_nothing(hub, monkeypatch):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from ..core.errors import CheckpointError
 from .store import LOCAL, Store
@@ -34,7 +34,10 @@ def store_of(
         if scheme in ("http", "https"):
             from .web import WebStore
 
-            store = WebStore(urlsplit(path), options or {}, usual)
+            # urlsplit refuses some characters in a login, with an error that repeats it.
+            rest = re.sub("^[^/?#]*@", lambda login: quote(login[0], "%:@"), rest)
+            url = urlsplit(f"{scheme}://{rest}")
+            store = WebStore(url, _configured(options, "http", "https"), usual)
             return store, store.given
         if "@" in rest.partition("/")[0] or re.search(
             r"(?i)\?.*(?:signature|credential|token|sig)=", rest
@@ -43,7 +46,7 @@ def store_of(
         if scheme == "hf" and not rest.startswith("buckets/"):  # a bucket has no commits
             from .hub import HubStore
 
-            return HubStore(path, options or {}), path
+            return HubStore(path, _configured(options, "hf")), path
         import fsspec
 
         if fsspec.get_filesystem_class(scheme).__module__ == "s3fs.core":
@@ -58,3 +61,11 @@ def store_of(
         raise CheckpointError(
             f"{scheme}:// paths need more packages: pip install {packages}"
         ) from None
+
+
+def _configured(options: Mapping[str, Any] | None, *protocols: str) -> dict[str, Any]:
+    """Add the defaults from fsspec's variables and files, as its own file systems do."""
+    from fsspec.config import conf
+
+    defaults = {key: value for name in protocols for key, value in conf.get(name, {}).items()}
+    return {**defaults, **(options or {})}

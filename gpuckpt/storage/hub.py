@@ -126,7 +126,11 @@ class HubStore(RemoteStore):
             found: dict[str, _Entry] = {}
             entry = self._entry(folder)
             query = "" if entry and entry.type == "directory" else None
+            asked: set[str] = set()
             while query is not None:
+                if query in asked:
+                    raise CheckpointError("the endpoint repeats a page of its listing", self._root)
+                asked.add(query)
                 request = self._request(f"{self._api}/tree/{self._commit}", folder, query)
                 page, query = self._ask(request, list[_Entry], self._commit)
                 found.update((os.path.basename(each.path), each) for each in page)

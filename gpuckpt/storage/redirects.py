@@ -1,7 +1,7 @@
 """Remembers where each file's URL redirects, so that its ranges go straight there.
 
 Redirects cost a round trip each, and servers ration them. They often lead to a signed URL, which
-may expire during a load.
+may expire during a load, or to a mirror, which may go down.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .http import Client, Reply, Request
+from .http import Client, Reply, Request, TransientError
 
 
 class _StaleError(Exception):
@@ -54,8 +54,11 @@ class Redirects:
 
         while True:
             if target := self._targets.get(path):
-                with contextlib.suppress(_StaleError):
+                try:
                     return read(target, check_target)
+                except (_StaleError, TransientError):
+                    if target.url == home.url:
+                        raise
             with contextlib.ExitStack() as turn:
                 turn.enter_context(
                     self._resolving.setdefault((os.getpid(), path), threading.Lock())

@@ -18,13 +18,14 @@ _KNOWN = (
     *("headers", "cookies", "auth", "params", "timeout", "allow_redirects", "max_redirects"),
     *("ssl", "ssl_context", "verify_ssl", "proxy", "proxy_auth", "proxy_headers", "trust_env"),
 )
-# These tune fsspec's caches, buffers and listings, of which a load uses none.
+# These tune fsspec's caches, buffers, listings and quoting, of which a load uses none.
 _TUNING = (
     *("block_size", "cache_type", "cache_options", "read_bufsize", "skip_instance_cache"),
     *("use_listings_cache", "listings_expiry_time", "max_paths", "simple_links", "same_scheme"),
+    *("batch_size", "max_line_size", "max_field_size", "encoded", "requote_redirect_url"),
 )
 # These say what is done anyway.
-_FIXED = {"encoded": True, "requote_redirect_url": False, "asynchronous": False}
+_FIXED = {"raise_for_status": False, "asynchronous": False}
 
 
 class WebOptions(NamedTuple):
