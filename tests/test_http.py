@@ -340,6 +340,15 @@ def test_the_configuration_of_fsspec(server, monkeypatch, protocol):
     assert "X-Token: given" in server.faults.seen[-1]
 
 
+@pytest.mark.parametrize("start", ["HTTP://", " http://"])
+def test_a_carelessly_written_url_is_not_printed_as_a_local_path(server, start):
+    server.url = server.url.replace("http://", f"{start}me:s3cret@")
+    assert_loads(server)
+    with pytest.raises(CheckpointError, match="no checkpoint") as caught:
+        assert_loads(server, "absent?sig=s3cret")
+    assert "s3cret" not in str(caught.value)
+
+
 def test_options_that_change_nothing(server):
     session = {"raise_for_status": False, "max_field_size": 30_000, "requote_redirect_url": True}
     assert_loads(server, client_kwargs=session, encoded=False, batch_size=8, asynchronous=False)
@@ -368,6 +377,8 @@ def test_a_redirect_is_renewed_when_its_target_is_down(server, files, fault):
         ({"auth": "s3cret"}, "'auth'"),
         ({"timeout": "3"}, "'timeout'"),
         ({"headers": {"X-Token": "s3cret\n"}}, "'X-Token'"),
+        ({"proxy_headers": {"X-Token": "s3cret\n"}}, "'X-Token'"),
+        ({"headers": {"X-Token: s3cret": ""}}, "header's name"),
     ],
 )
 def test_an_option_that_cannot_be_honoured(server, options, named):

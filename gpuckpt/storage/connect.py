@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from ..core.errors import CheckpointError
 from .store import LOCAL, Store
 
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
+_URL = re.compile(r"(?i)\s*([a-z][a-z0-9+]+)://")  # taken for a local path, it would be printed
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 # What follows a colon in front of the first slash is a port, or else the start of a password.
 _BROKEN_LOGIN = re.compile(r"[^/@\[]*:(?![0-9]*(?:[/?#]|$))[^/@]*(?:[/?#]|$)")
@@ -21,9 +21,10 @@ def store_of(
 
     A store that cannot list a folder asks for the `usual` names in it.
     """
-    if not _URL.match(path):
+    if not (start := _URL.match(path)):
         return LOCAL, path
-    scheme, _, rest = path.partition("://")
+    scheme, rest = start[1].lower(), path[start.end() :]
+    path = f"{scheme}://{rest}"
     if scheme == "file":
         return LOCAL, rest
     if "@" in rest and scheme != "hf" and _BROKEN_LOGIN.match(rest):

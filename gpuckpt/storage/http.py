@@ -216,9 +216,8 @@ class Client:
         origin = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
         headers = _with_login(request)
-        for name, value in headers.items():
-            if re.search(r"[^\t -~\x80-\xff]", value):  # http.client's error would quote it
-                raise ValueError(f"the header {name!r} holds a character that HTTP cannot send")
+        _check_headers(headers)
+        _check_headers(settings.proxy_headers)
         response = self._pools_for(origin, path).urlopen(
             "GET",
             origin + "/",
@@ -271,6 +270,15 @@ def _with_login(request: Request) -> urllib3.HTTPHeaderDict:
     headers = urllib3.HTTPHeaderDict(_login(urlsplit(request.url), "Authorization"))
     headers.update(request.headers)
     return headers
+
+
+def _check_headers(headers: Mapping[str, str]) -> None:
+    """http.client's errors would quote what is wrong, which may be a token."""
+    for name, value in headers.items():
+        if not re.fullmatch("[!-9;-~]+", name):
+            raise ValueError("a header's name is not valid; give headers as {name: value}")
+        if re.search(r"[^\t -~\x80-\xff]", value):
+            raise ValueError(f"the header {name!r} holds a character that HTTP cannot send")
 
 
 def _parsed(url: str, path: str, whose: str = "server") -> SplitResult:
