@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from ..core.errors import CheckpointError
 from .store import LOCAL, Store
 
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
+_URL = re.compile(r"(?i)\s*([a-z][a-z0-9+]+)://")  # taken for a local path, it would be printed
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 # What follows a colon in front of the first slash is a port, or else the start of a password.
 _BROKEN_LOGIN = re.compile(r"[^/@\[]*:(?![0-9]*(?:[/?#]|$))[^/@]*(?:[/?#]|$)")
@@ -21,9 +21,10 @@ def store_of(
 
     A store that cannot list a folder asks for the `usual` names in it.
     """
-    if not _URL.match(path):
+    if not (start := _URL.match(path)):
         return LOCAL, path
-    scheme, _, rest = path.partition("://")
+    scheme, rest = start[1].lower(), path[start.end() :]
+    path = f"{scheme}://{rest}"
     if scheme == "file":
         return LOCAL, rest
     if "@" in rest and scheme != "hf" and _BROKEN_LOGIN.match(rest):
@@ -34,7 +35,10 @@ def store_of(
         if scheme in ("http", "https"):
             from .web import WebStore
 
-            store = WebStore(urlsplit(path), options or {}, usual)
+            # urlsplit refuses some characters in a login, with an error that repeats it.
+            rest = re.sub("^[^/?#]*@", lambda login: quote(login[0], "%:@"), rest)
+            url = urlsplit(f"{scheme}://{rest}")
+            store = WebStore(url, _configured(options, "http", "https"), usual)
             return store, store.given
         if "@" in rest.partition("/")[0] or re.search(
             r"(?i)\?.*(?:signature|credential|token|sig)=", rest
@@ -43,7 +47,7 @@ def store_of(
         if scheme == "hf" and not rest.startswith("buckets/"):  # a bucket has no commits
             from .hub import HubStore
 
-            return HubStore(path, options or {}), path
+            return HubStore(path, _configured(options, "hf")), path
         import fsspec
 
         if fsspec.get_filesystem_class(scheme).__module__ == "s3fs.core":
@@ -58,3 +62,11 @@ def store_of(
         raise CheckpointError(
             f"{scheme}:// paths need more packages: pip install {packages}"
         ) from None
+
+
+def _configured(options: Mapping[str, Any] | None, *protocols: str) -> dict[str, Any]:
+    """Add the defaults from fsspec's variables and files, as its own file systems do."""
+    from fsspec.config import conf
+
+    defaults = {key: value for name in protocols for key, value in conf.get(name, {}).items()}
+    return {**defaults, **(options or {})}
