@@ -1,5 +1,6 @@
 """Two gloo ranks restore what four have saved, with the exchange and without."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,8 @@ def _timed(load: Callable[[], Any], sent: Callable[[], int]) -> _Outcome:
         dist.barrier()
         return report
 
+    gc.collect()
+    gc.freeze()  # else a contender may be charged for a walk over torch's modules
     before = sent()  # this waits for all ranks
     timing, report = timed(load_everywhere)
     read, extra = torch.tensor(report.bytes_read if report else 0), torch.tensor(timing.peak_bytes)

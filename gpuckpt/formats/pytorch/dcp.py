@@ -61,6 +61,7 @@ class DcpCatalog(SlicewiseCatalog):
         for rank in ranks:
             rank.file.check_unchanged()
         self._files = dict(zip(names, self.files))
+        self._found: dict[tuple[int, int], Piece] = {}
         self.names = dict(zip(sorted(self._listers), itertools.count()))
         self._json, self._lock = JsonReader(), threading.Lock()
         self._headers: dict[File, tuple[Header, dict[str, int]] | CheckpointError] = {}
@@ -100,6 +101,12 @@ class DcpCatalog(SlicewiseCatalog):
         return super().locate(rows, indices)
 
     def piece(self, row: int, index: int) -> Piece:
+        # Ranks ask twice, for their plan and for their samples, and finding one takes reads.
+        if (row, index) not in self._found:
+            self._found[row, index] = self._find(row, index)
+        return self._found[row, index]
+
+    def _find(self, row: int, index: int) -> Piece:
         name, kind = self.listing[row], self.kind_at(row)
         box = kind.boxes[index]
         corner = None if kind.dtype is BYTES else _corner(_as_saved(box, kind.dtype))
