@@ -2,28 +2,22 @@
 
 import os
 import shutil
-import socket
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
-from urllib.parse import urlsplit
-
-import numpy as np
 
 import gpuckpt
-from gpuckpt.devices.host import HOST
 from tests.seaweed import BUCKET, REGION, Seaweed, seaweed
 
 from .measure import Contest
 from .rivals import RIVALS
+from .sockets import RANGE, receive_floor
 from .workloads import Workload, transformer
 
-_THREADS, _STEP = 12, 16 << 20
+_THREADS = 12
 
 
 def contests(folder: Path, tiny: bool) -> Iterator[Contest]:
@@ -45,7 +39,9 @@ def contests(folder: Path, tiny: bool) -> Iterator[Contest]:
         url, options = f"s3://{BUCKET}/model", server.options()
         ours = partial(gpuckpt.load, url, device="cpu", storage_options=options)
         client = server.client("reader", max_pool_connections=64)
-        floor = partial(_bare_sockets, client, sizes)
+        sign = partial(client.generate_presigned_url, "get_object")
+        signed = {sign({"Bucket": BUCKET, "Key": key}): size for key, size in sizes.items()}
+        floor = partial(receive_floor, signed, _THREADS)
         title = f"load from S3, 4 shards, {workload.nbytes / 1e9:.2f} GB"
         downloads = {
             "boto3, then load": partial(_with_boto3, client, sizes, copy),
@@ -62,7 +58,7 @@ def _with_boto3(client: Any, sizes: dict[str, int], copy: Path) -> Any:
     from boto3.s3.transfer import TransferConfig, create_transfer_manager
 
     config = TransferConfig(
-        max_concurrency=_THREADS, multipart_chunksize=_STEP, io_chunksize=1 << 20
+        max_concurrency=_THREADS, multipart_chunksize=RANGE, io_chunksize=1 << 20
     )
     with create_transfer_manager(client, config) as manager:
         transfers = [manager.download(BUCKET, key, str(copy / Path(key).name)) for key in sizes]
@@ -75,7 +71,7 @@ def _with_s3fs(url: str, options: dict[str, Any], copy: Path) -> Any:
     import s3fs
 
     filesystem = s3fs.S3FileSystem(**options, config_kwargs={"max_pool_connections": 64})
-    filesystem.get(f"{url}/", str(copy), recursive=True, chunksize=_STEP, max_concurrency=4)
+    filesystem.get(f"{url}/", str(copy), recursive=True, chunksize=RANGE, max_concurrency=4)
     return gpuckpt.load(copy, device="cpu")
 
 
@@ -90,37 +86,3 @@ def _with_runai(server: Seaweed, files: list[str]) -> Any:
     }
     with mock.patch.dict(os.environ, settings):
         return RIVALS["Run:ai"].cold["direct"](files, "cpu")  # the one with its own defaults
-
-
-def _bare_sockets(client: Any, sizes: dict[str, int]) -> list[Any]:
-    """Receive the objects into fresh memory, and do nothing else."""
-    specs = [((size,), np.dtype(np.uint8)) for size in sizes.values()]
-    arrays = dict(zip(sizes, HOST.empty(specs)[0]))
-    sign = partial(client.generate_presigned_url, "get_object")
-    urls = {key: urlsplit(sign({"Bucket": BUCKET, "Key": key})) for key in sizes}
-    runs = [(key, at) for key, size in sizes.items() for at in range(0, size, _STEP)]
-    lock = threading.Lock()
-
-    def next_run() -> tuple[str, int] | None:
-        with lock:
-            return runs.pop(0) if runs else None
-
-    def receive(_: int) -> None:
-        endpoint = urlsplit(client.meta.endpoint_url)
-        with socket.create_connection((endpoint.hostname, endpoint.port)) as connection:
-            for key, at in iter(next_run, None):
-                url, part = urls[key], arrays[key][at : at + _STEP]
-                request = (
-                    f"GET {url.path}?{url.query} HTTP/1.1\r\nHost: {url.netloc}\r\n"
-                    f"Range: bytes={at}-{at + part.size - 1}\r\n\r\n"
-                )
-                connection.sendall(request.encode())
-                head, end, _ = connection.recv(4096, socket.MSG_PEEK).partition(b"\r\n\r\n")
-                connection.recv(len(head + end))
-                is_range = end and head.startswith(b"HTTP/1.1 206")
-                if not is_range or connection.recv_into(part, 0, socket.MSG_WAITALL) < part.size:
-                    raise RuntimeError(f"the server did not send the range: {head!r}")
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(receive, range(_THREADS)))
-    return list(arrays.values())

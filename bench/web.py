@@ -12,17 +12,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
-
-import numpy as np
 
 import gpuckpt
 from gpuckpt.core.limits import CORES
 
 from .measure import Contest
+from .sockets import receive_floor
 from .workloads import Workload, transformer
 
-_RANGE = 16 << 20
 _NGINX = """
 daemon off;
 {user}
@@ -56,31 +53,6 @@ def _nginx(program: str, home: Path, root: Path) -> Iterator[str]:
             yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
-
-
-def _bare_sockets(url: str, folder: Path, threads: int) -> None:
-    """Receive a folder's files into new memory, and neither parse nor check them."""
-    address, ranges = urlsplit(url), []
-    for file in folder.iterdir():
-        data = np.empty(file.stat().st_size, np.uint8)
-        ranges += [(file.name, at, data[at : at + _RANGE]) for at in range(0, data.size, _RANGE)]
-    waiting = iter(ranges)
-
-    def receive(_: int) -> None:
-        with socket.create_connection((address.hostname, address.port)) as connection:
-            for name, start, part in waiting:
-                request = f"GET {address.path}/{name} HTTP/1.1\r\nHost: {address.netloc}\r\n"
-                wanted = f"Range: bytes={start}-{start + part.size - 1}\r\n\r\n"
-                connection.sendall((request + wanted).encode())
-                head = connection.recv(
-                    connection.recv(1024, socket.MSG_PEEK).index(b"\r\n\r\n") + 4
-                )
-                count = connection.recv_into(part, part.size, socket.MSG_WAITALL)
-                if not head.startswith(b"HTTP/1.1 206") or count != part.size:
-                    raise SystemExit(f"nginx did not send a range of {name}")
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(receive, range(threads)))
 
 
 def _download_then_load(url: str, folder: Path, copy: Path, threads: int) -> object:
@@ -124,9 +96,8 @@ def nginx(folder: Path, tiny: bool) -> Iterator[Contest]:
             url, served = f"{site}/{format}", folder / format
             ours = partial(gpuckpt.load, f"{url}/{_save(workload, served, format)}", device="cpu")
             title = f"load from nginx, {format}, 8 shards, {workload.nbytes / 1e9:.2f} GB"
-            bare = {
-                f"{n} bare sockets": partial(_bare_sockets, url, served, n) for n in (CORES, 12)
-            }
+            sizes = {f"{url}/{file.name}": file.stat().st_size for file in served.iterdir()}
+            bare = {f"{n} bare sockets": partial(receive_floor, sizes, n) for n in (CORES, 12)}
             yield Contest(
                 f"{title}, beside sockets", ours, bare, workload.nbytes, 0.83, agree=False
             )

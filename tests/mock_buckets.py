@@ -10,10 +10,12 @@ import os
 import re
 import threading
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
+
+from tests.servers import QuietHandler
 
 # With these, no cloud client reads the user's own settings or asks a metadata server or Google.
 OFFLINE = {
@@ -74,14 +76,8 @@ class Bucket:
         return [prefix + rest for rest in rests if "/" not in rest], sorted(folders)
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *arguments):
-        pass
-
-    def do_GET(self):
+class _Handler(QuietHandler):
+    def do_GET(self):  # noqa: N802 (http.server's name)
         self.bucket = bucket = self.server.bucket
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query, keep_blank_values=True))

@@ -37,13 +37,15 @@ class Faults:
     intercept: Callable = lambda request: None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def log_message(self, *arguments):
         pass
 
+
+class _Handler(QuietHandler):
     def do_GET(self):
         faults = self.server.faults
         faults.requests += 1

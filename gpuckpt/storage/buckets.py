@@ -15,11 +15,10 @@ import fsspec
 from ..core.errors import CheckpointError, NotFoundError
 from . import waiting
 from .files import scatter
-from .remote import SELDOM_FOLDERS, Info, RemoteFile, RemoteStore
+from .remote import REFUSALS, SELDOM_FOLDERS, Info, RemoteFile, RemoteStore
 
 _T = TypeVar("_T")
 
-REFUSALS = (400, 401, 403)
 _BUCKET = re.compile(r"(?:s3a?|gs|gcs)://[^/]*")
 # Google says "Invalid Credentials" for a token that has expired.
 _EXPIRY = re.compile(

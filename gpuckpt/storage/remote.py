@@ -23,6 +23,7 @@ _R = TypeVar("_R")
 REQUESTS = 16  # in flight at once
 PAGE = 1 << 16  # metadata is fetched in these, since it is read in small, close steps
 _AROUND = 1 << 12  # what comes with a small read that is close to no earlier one
+REFUSALS = (400, 401, 403)  # what a server may answer for a file that is only absent
 SELDOM_FOLDERS = (".safetensors", ".bin", ".pt", ".pth", ".pb", ".distcp", ".index", ".json")
 # On GCS, only the generation stays the same when just the metadata changes.
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "LastModified", "mtime", "updated")

@@ -24,9 +24,9 @@ from botocore.httpsession import ProxyConfiguration, get_cert_path  # type: igno
 from botocore.utils import get_environ_proxies  # type: ignore[import-untyped]
 
 from ..core.errors import CheckpointError, NotFoundError
-from .buckets import REFUSALS, AbsentError, BucketStore, ExpiredError, RefusedError
+from .buckets import AbsentError, BucketStore, ExpiredError, RefusedError
 from .http import Client, Reply, Request, Settings, TransientError
-from .remote import REQUESTS, Info, RemoteFile, RemoteStore
+from .remote import REFUSALS, REQUESTS, Info, RemoteFile, RemoteStore
 
 _T = TypeVar("_T")
 

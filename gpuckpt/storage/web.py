@@ -12,7 +12,7 @@ from ..core.errors import CheckpointError
 from .files import File
 from .http import Client, Reply, Request
 from .redirects import Redirects
-from .remote import PAGE, SELDOM_FOLDERS, RemoteStore
+from .remote import PAGE, REFUSALS, SELDOM_FOLDERS, RemoteStore
 from .web_options import web_options
 
 # Small files, which are fetched with their size.
@@ -93,7 +93,7 @@ class WebStore(RemoteStore):
         def look(reply: Reply) -> Mapping[str, Any] | None:
             is_page = reply.status == 200 and reply.is_page
             is_listing = is_page and urlsplit(reply.request.url).path.endswith("/")
-            if reply.status in (400, 401, 403) or reply.has_expired:
+            if reply.status in REFUSALS or reply.has_expired:
                 self._note_refusal(reply)
                 return None
             if reply.status in (404, 410) or is_listing:
